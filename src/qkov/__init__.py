@@ -1,0 +1,9 @@
+"""Read a transformer as a sum of circuits.
+
+The public names are listed in `__init__.pyi`. Each is imported on first use, so that
+`qkov --help` does not wait for torch.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,3 @@
+from qkov.cli.app import main
+
+main()

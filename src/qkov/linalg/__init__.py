@@ -1,0 +1,1 @@
+"""Low-rank algebra and the matrix products under it."""

@@ -1,0 +1,50 @@
+"""The one place that picks a matrix-product back end."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+# torch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
+_HAS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+# oneDNN compiles a kernel for each new shape, which a small product does not repay.
+_MIN_MULTIPLIES = 2**22
+
+
+def linear(
+    x: Float[Tensor, "*batch inner"],
+    weight: Float[Tensor, "inner out"],
+    bias: Float[Tensor, " out"] | None = None,
+) -> Float[Tensor, "*batch out"]:
+    """x @ weight + bias."""
+    if not _suits_onednn(x, weight, bias):
+        return torch.nn.functional.linear(x, weight.T, bias)
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.clone()  # with gaps between rows, oneDNN takes its slow reference kernel
+    bias = None if bias is None else bias.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, bias, "none", [], "")
+    return product
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. Where either is one matrix, the other's leading axes join a single product."""
+    if b.ndim == 2:
+        return linear(a, b)
+    if a.ndim == 2 and b.ndim > 2:
+        return linear(b.mT, a.T).mT
+    return a @ b
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    return (
+        _HAS_ONEDNN
+        and x.ndim >= 2
+        and x.numel() * weight.shape[1] >= _MIN_MULTIPLIES
+        and all(t.is_cpu and t.dtype == torch.float32 for t in operands)
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
+        and not torch.is_autocast_enabled("cpu")
+    )

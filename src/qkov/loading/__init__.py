@@ -1,0 +1,1 @@
+"""From the hub, a folder or a `transformers` model to the one layout."""

@@ -1,0 +1,112 @@
+"""A checkpoint's tensors by name, memory-mapped."""
+
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from qkov.errors import LoadError, UnsupportedError
+from qkov.loading.files import Files
+from qkov.model.config import Config
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Constants that some versions of transformers save beside the weights.
+_BUFFERS = re.compile(r".*\.((attn|attention)\.(bias|masked_bias)|rotary_emb\.\w*inv_freq)")
+
+
+class Tensors:
+    """Hands each tensor to a converter once, checked against the shape that the config implies."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
+        self._unread = {
+            name.removeprefix(prefix): tensor
+            for name, tensor in tensors.items()
+            if not _BUFFERS.fullmatch(name)
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise LoadError(f"The weights lack the tensor {name}, which the config calls for.")
+        tensor = self._unread.pop(name)
+        if tensor.dtype not in _FLOATS:
+            raise UnsupportedError(
+                f"{name} is stored as {tensor.dtype}. Use the model's unquantised weights."
+            )
+        if tensor.shape != shape:
+            raise LoadError(
+                f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}."
+            )
+        return tensor
+
+    def take_if(self, is_present: bool, name: str, *shape: int) -> Tensor | None:
+        return self.take(name, *shape) if is_present else None
+
+    def norm(self, name: str, config: Config) -> dict[str, Any]:
+        """The norm's fields of a `Reader`."""
+        return {
+            "norm_gain": self.take(f"{name}.weight", config.d_model),
+            "norm_bias": self.take_if(config.norm == "layer", f"{name}.bias", config.d_model),
+        }
+
+    def unembedding(self, W_E: Tensor, is_tied: bool, name: str = "lm_head.weight") -> Tensor:
+        """W_U, which a checkpoint with tied embeddings may leave out."""
+        return (W_E if is_tied and name not in self else self.take(name, *W_E.shape)).T
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            raise UnsupportedError(
+                f"The weights hold {len(self._unread)} tensors that the config does not account "
+                f"for, such as {next(iter(self._unread))}. qkov reads plain causal language models."
+            )
+
+
+def read_tensors(files: Files) -> dict[str, Tensor]:
+    readers: dict[str, Callable[[Path], dict[str, Tensor]]] = {
+        "model.safetensors": _read_safetensors,
+        "pytorch_model.bin": _read_pickle,
+    }
+    for name, read in readers.items():
+        tensors: dict[str, Tensor] = {}
+        for path in _shards(files, name):
+            try:
+                tensors |= read(path)
+            except Exception as error:  # neither library documents what it raises
+                raise LoadError(
+                    f"Cannot read the weights file {path}: it is truncated or damaged "
+                    f"({str(error).partition(chr(10))[0]:.120}). Download or save it again."
+                ) from error
+        if tensors:
+            return tensors
+    raise LoadError(
+        f"{files.name} has no weights file: found neither {' nor '.join(readers)}, "
+        "nor an index of shards. Download or save the model again."
+    )
+
+
+def _shards(files: Files, name: str) -> list[Path]:
+    if whole := files.find(name):
+        return [whole]
+    index = files.read_json(f"{name}.index.json") or {}
+    paths = []
+    for shard in sorted(set(index.get("weight_map", {}).values())):
+        if (path := files.find(shard)) is None:
+            raise LoadError(f"{files.name} lacks the weights file {shard}, which its index lists.")
+        paths.append(path)
+    return paths
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, framework="pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))

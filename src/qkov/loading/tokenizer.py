@@ -1,0 +1,64 @@
+"""A model's tokenizer and its start token."""
+
+import os
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from qkov.errors import LoadError
+from qkov.loading.files import Files, locate
+from qkov.loading.settings import Settings
+from qkov.text.vocabulary import Vocabulary
+
+_ROLES = ("bos_token", "eos_token")  # the start token, then its stand-in
+
+
+def read_vocabulary(source: Any, settings: Settings, size: int, is_required: bool) -> Vocabulary:
+    """`source` is a model's files, a hub id, a folder, a tokenizer object, or None."""
+    if isinstance(source, str | os.PathLike):
+        source = locate(source)
+    tokenizer, names = _from_files(source) if isinstance(source, Files) else _from_object(source)
+    if tokenizer is None and is_required:
+        raise LoadError(f"{source.name} has no tokenizer.json.")
+    if tokenizer is not None:
+        # Both are saved with a tokenizer that was used for fine-tuning, and would change the text.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    return Vocabulary(size, tokenizer, _start_id(tokenizer, names, settings, size))
+
+
+def _from_files(files: Files) -> tuple[Tokenizer | None, dict[str, Any]]:
+    if (path := files.find("tokenizer.json")) is None:
+        return None, {}
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises the bare class
+        raise LoadError(f"Cannot read the tokenizer {path}: {error}") from error
+    return tokenizer, files.read_json("tokenizer_config.json") or {}
+
+
+def _from_object(source: Any) -> tuple[Tokenizer | None, dict[str, Any]]:
+    if source is None:
+        return None, {}
+    backend = getattr(source, "backend_tokenizer", source)
+    if not isinstance(backend, Tokenizer):
+        raise LoadError(
+            "tokenizer must be a hub id, a folder, a tokenizers.Tokenizer or a fast "
+            f"transformers tokenizer, got {type(source).__name__}."
+        )
+    own_copy = Tokenizer.from_str(backend.to_str())
+    return own_copy, {role: getattr(source, role, None) for role in _ROLES}
+
+
+def _start_id(
+    tokenizer: Tokenizer | None, names: dict[str, Any], settings: Settings, size: int
+) -> int | None:
+    for role in _ROLES:
+        name = names.get(role)
+        name = name.get("content") if isinstance(name, dict) else name
+        named = tokenizer.token_to_id(name) if tokenizer and isinstance(name, str) else None
+        configured = settings.values.get(f"{role}_id")
+        for candidate in [named, *(configured if isinstance(configured, list) else [configured])]:
+            if isinstance(candidate, int) and 0 <= candidate < size:
+                return candidate
+    return None

@@ -1,0 +1,1 @@
+"""One weight layout and one forward pass."""

@@ -1,0 +1,106 @@
+"""One attention head and its circuits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from jaxtyping import Float
+from torch import Tensor
+
+from qkov.errors import InputError
+from qkov.linalg.lowrank import LowRank
+from qkov.linalg.products import linear
+from qkov.model.config import Config
+from qkov.model.folding import FoldedAttention, FoldedUnembedding
+from qkov.model.weights import Weights
+
+_SPELLINGS = re.compile(r"(-?\d{1,9})\.(-?\d{1,9})|L(\d{1,9})H(\d{1,9})", re.IGNORECASE)
+
+
+@dataclass(frozen=True, repr=False)
+class Head:
+    """Made by `model.head("5.5")`. Its matrices have the norm before them folded in."""
+
+    config: Config
+    weights: Weights
+    layer: int
+    index: int
+
+    def __str__(self) -> str:
+        return head_name(self.layer, self.index)
+
+    def __repr__(self) -> str:
+        return f"Head({self})"
+
+    @property
+    def scale(self) -> float:
+        """The factor on q·k, which the QK circuits leave out."""
+        return self.config.score_scales[self.layer]
+
+    @property
+    def W_Q(self) -> Float[Tensor, "d_model d_head"]:
+        return self._folded().W_Q[self.index].clone()
+
+    @property
+    def W_K(self) -> Float[Tensor, "d_model d_head"]:
+        return self._folded().W_K[self.index].clone()
+
+    @property
+    def W_V(self) -> Float[Tensor, "d_model d_head"]:
+        return self._folded().W_V[self.index].clone()
+
+    @property
+    def W_O(self) -> Float[Tensor, "d_head d_model"]:
+        return self._folded().W_O[self.index].clone()
+
+    def qk(self, offset: int = 0) -> LowRank:
+        """W_Q R(offset) W_Kᵀ, [query d_model, key d_model]. R is the identity unless rotary."""
+        return LowRank(self._folded().W_Q_at(offset)[self.index].clone(), self.W_K.T)
+
+    def ov(self) -> LowRank:
+        """W_V W_O, [read d_model, written d_model]."""
+        return LowRank(self.W_V, self.W_O)
+
+    def full_qk(self, offset: int = 0) -> LowRank:
+        """W_E W_QK W_Eᵀ, [query token, key token]."""
+        qk = self.qk(offset)
+        return LowRank(self._embed(qk.left), self._embed(qk.right.T).T)
+
+    def full_ov(self) -> LowRank:
+        """W_E W_OV W_U, [source token, output token]."""
+        unembedding = FoldedUnembedding(self.weights.unembedding(), self.config)
+        return LowRank(self._embed(self.W_V), unembedding.read(self.W_O))
+
+    def _embed(self, reader: Float[Tensor, "d_model d_head"]) -> Float[Tensor, "vocab d_head"]:
+        return linear(self.weights.embedding().W_E, reader)  # a folded reader does the centring
+
+    def _folded(self) -> FoldedAttention:
+        return FoldedAttention(self.weights.attention(self.layer), self.config)
+
+
+HeadLike = Head | str | Sequence[int]
+
+
+def head_name(layer: int, index: int) -> str:
+    return f"{layer}.{index}"
+
+
+def parse_head(head: object, config: Config) -> tuple[int, int]:
+    """The layer and index of a head given as "5.5", "L5H5" or (5, 5)."""
+    match head:
+        case Head():
+            layer, index = head.layer, head.index
+        case str() if spelled := _SPELLINGS.fullmatch(head.strip()):
+            layer, index = (int(number) for number in spelled.groups() if number)
+        case [Integral() as first, Integral() as second]:
+            layer, index = int(first), int(second)
+        case _:
+            raise InputError(f'{head!r} is not a head. Write it as "5.5", "L5H5" or (5, 5).')
+    if not (0 <= layer < config.n_layers and 0 <= index < config.n_heads):
+        last = head_name(config.n_layers - 1, config.n_heads - 1)
+        valid = f"heads 0.0 to {last}" if config.n_layers else "no attention layers"
+        raise InputError(f"Head {head_name(layer, index)} is out of range: this model has {valid}.")
+    return layer, index

@@ -1,0 +1,41 @@
+"""Next-token loss, without ever holding all the logits."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from qkov.errors import InputError
+from qkov.linalg.products import linear
+from qkov.model.forward import Forward
+from qkov.text.batch import Batch
+
+_TOKEN_BLOCK = 1024
+_VOCAB_BLOCK = 2048  # together, a block of logits that stays in the cache
+
+
+def token_losses(
+    forward: Forward, final: Float[Tensor, "*batch d_model"], targets: Int[Tensor, "*#batch"]
+) -> Float[Tensor, "*batch"]:
+    """−log softmax(final W_U + b_U)[target], from the normalised final stream."""
+    weights = forward.weights.unembedding()
+    W_U, b_U = weights.W_U, weights.b_U
+    b_U = W_U.new_zeros(W_U.shape[1]) if b_U is None else b_U
+    blocks = list(zip(W_U.split(_VOCAB_BLOCK, dim=1), b_U.split(_VOCAB_BLOCK), strict=True))
+    log_totals = [
+        torch.stack([linear(rows, W, b).logsumexp(1) for W, b in blocks]).logsumexp(0)
+        for rows in final.flatten(0, -2).split(_TOKEN_BLOCK)
+    ]
+    target_logits = (final * W_U.T[targets]).sum(-1) + b_U[targets]
+    return torch.cat(log_totals).view(final.shape[:-1]) - target_logits
+
+
+def mean_loss(
+    forward: Forward, final: Float[Tensor, "batch pos d_model"], batch: Batch
+) -> Float[Tensor, ""]:
+    check_predicts(len(batch.targets))
+    return token_losses(forward, final[batch.predicts], batch.targets).mean()
+
+
+def check_predicts(n_predicted: int) -> None:
+    if n_predicted == 0:
+        raise InputError("The text has no token to predict. Give at least two tokens.")

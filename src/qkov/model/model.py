@@ -1,0 +1,133 @@
+"""A transformer: its config, weights and vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from qkov.errors import InputError
+from qkov.model.config import Config
+from qkov.model.folding import FoldedAttention, FoldedUnembedding, fold_writer
+from qkov.model.forward import Forward
+from qkov.model.handmade import assemble
+from qkov.model.head import Head, HeadLike, parse_head
+from qkov.model.hooks import Hooks
+from qkov.model.run import Address, Edit, Run
+from qkov.model.weights import Weights
+from qkov.text.batch import Batch, Text, Texts, whole_rows
+from qkov.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Made by `qkov.load` or `Model.from_weights`. Nothing in qkov changes one."""
+
+    name: str
+    config: Config
+    weights: Weights
+    vocabulary: Vocabulary
+
+    @classmethod
+    def from_weights(cls, W_E: Tensor, W_U: Tensor, **options: Any) -> Model:
+        """A hand-built model. `qkov.model.handmade.assemble` lists the weights and options."""
+        return cls("hand-built model", *assemble(W_E, W_U, **options))
+
+    def __repr__(self) -> str:
+        c = self.config
+        return (
+            f"Model({self.name!r}, n_layers={c.n_layers}, n_heads={c.n_heads}, "
+            f"d_model={c.d_model}, d_vocab={c.d_vocab}, positions={c.positions!r})"
+        )
+
+    def __call__(self, text: Text, *, bos: bool = True) -> Float[Tensor, "batch pos vocab"]:
+        """The original model's logits. Shorter texts are padded on the right."""
+        return self.run(text, bos=bos).logits
+
+    def run(
+        self,
+        text: Text,
+        *,
+        keep: Address | Iterable[Address] = (),
+        edit: Mapping[Address, Edit] | None = None,
+        bos: bool = True,
+    ) -> Run:
+        """Run with reads and edits at addresses such as "resid", "pattern.5" or "head_out.5.1".
+
+        An edit is a number, a tensor, or a function of the activation. What is kept is the value
+        after any edit. `qkov.SITES` lists the sites and their axes.
+        """
+        return Run(self.forward(), self.batch(text, bos=bos), keep, edit or {})
+
+    def tokenize(self, text: Text, *, bos: bool = True) -> Int[Tensor, "batch pos"]:
+        """Text gets exactly one start token, unless `bos=False`. Ids are used as given."""
+        return self.batch(text, bos=bos).ids
+
+    def tokens(self, text: Text, *, bos: bool = True) -> list[str]:
+        """The token at each position of one text."""
+        return list(self.vocabulary.tokens(self.one_text(text, bos=bos)))
+
+    def head(self, head: HeadLike) -> Head:
+        return Head(self.config, self.weights, *parse_head(head, self.config))
+
+    @property
+    def heads(self) -> list[Head]:
+        return [self.head((layer, i)) for layer in self.layers for i in range(self.config.n_heads)]
+
+    @property
+    def W_E(self) -> Float[Tensor, "vocab d_model"]:
+        """A copy of the embedding as circuits see it."""
+        return self.embeddings(slice(None)).clone()
+
+    @property
+    def W_U(self) -> Float[Tensor, "d_model vocab"]:
+        """A copy of the unembedding as circuits see it."""
+        return self.unembedding().columns(slice(None))
+
+    # The rest serves the analyses.
+
+    @property
+    def layers(self) -> range:
+        return range(self.config.n_layers)
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights.device
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
+
+    def embeddings(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "token d_model"]:
+        return fold_writer(self.weights.embedding().W_E[ids], self.config)
+
+    def attention(self, layer: int) -> FoldedAttention:
+        return FoldedAttention(self.weights.attention(layer), self.config)
+
+    def unembedding(self) -> FoldedUnembedding:
+        return FoldedUnembedding(self.weights.unembedding(), self.config)
+
+    def forward(self, hooks: Hooks | None = None, first_position: int = 0) -> Forward:
+        return Forward(self.config, self.weights, hooks or Hooks(), first_position)
+
+    def rows(self, text: Texts, *, bos: bool = True) -> Iterator[Tensor]:
+        return whole_rows(text, self.vocabulary, self.config.n_ctx, bos)
+
+    def pad(self, rows: list[Tensor]) -> Batch:
+        return Batch.of(rows, self.vocabulary.resting_id, self.device)
+
+    def batch(self, text: Text, *, bos: bool = True) -> Batch:
+        return self.pad(list(self.rows(text, bos=bos)))
+
+    def one_text(self, text: Text, *, bos: bool = True) -> Int[Tensor, " pos"]:
+        ids = self.tokenize(text, bos=bos)
+        if len(ids) != 1:
+            raise InputError(f"This takes one text at a time, got {len(ids)}.")
+        return ids[0]
+
+    def rotary_offset(self, offset: int) -> int | None:
+        """The offset that a QK result holds at, or None if it holds at all of them."""
+        return offset if self.config.positions == "rotary" else None

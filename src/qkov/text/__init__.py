@@ -1,0 +1,1 @@
+"""Tokens, batches of text and corpus files."""
