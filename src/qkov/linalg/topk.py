@@ -10,7 +10,7 @@ from qkov.linalg.products import linear
 
 _CPU_BLOCK = 2**22  # entries: a block is still in the cache when it is reduced
 _GPU_BLOCK = 2**27
-_GROUP = 128  # neighbouring columns that share one maximum
+_GROUP = 64  # neighbouring columns that share one maximum
 
 
 def row_blocks(

@@ -88,7 +88,7 @@ def head_name(layer: int, index: int) -> str:
     return f"{layer}.{index}"
 
 
-def parse_head(head: object, config: Config) -> tuple[int, int]:
+def parse_head(head: object, n_layers: int, n_heads: int) -> tuple[int, int]:
     """The layer and index of a head given as "5.5", "L5H5" or (5, 5)."""
     match head:
         case Head():
@@ -99,8 +99,8 @@ def parse_head(head: object, config: Config) -> tuple[int, int]:
             layer, index = int(first), int(second)
         case _:
             raise InputError(f'{head!r} is not a head. Write it as "5.5", "L5H5" or (5, 5).')
-    if not (0 <= layer < config.n_layers and 0 <= index < config.n_heads):
-        last = head_name(config.n_layers - 1, config.n_heads - 1)
-        valid = f"heads 0.0 to {last}" if config.n_layers else "no attention layers"
+    if not (0 <= layer < n_layers and 0 <= index < n_heads):
+        last = head_name(n_layers - 1, n_heads - 1)
+        valid = f"heads 0.0 to {last}" if n_layers else "no attention layers"
         raise InputError(f"Head {head_name(layer, index)} is out of range: this model has {valid}.")
     return layer, index

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +20,11 @@ from qkov.model.head import Head, HeadLike, parse_head
 from qkov.model.hooks import Hooks
 from qkov.model.run import Address, Edit, Run
 from qkov.model.weights import Weights
-from qkov.text.batch import Batch, Text, Texts, whole_rows
+from qkov.text.batch import Batch, Text, Texts, grouped, whole_rows, window_rows
+from qkov.text.corpus import Corpus
 from qkov.text.vocabulary import Vocabulary
+
+BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +76,8 @@ class Model:
         return list(self.vocabulary.tokens(self.one_text(text, bos=bos)))
 
     def head(self, head: HeadLike) -> Head:
-        return Head(self.config, self.weights, *parse_head(head, self.config))
+        config = self.config
+        return Head(config, self.weights, *parse_head(head, config.n_layers, config.n_heads))
 
     @property
     def heads(self) -> list[Head]:
@@ -113,14 +118,20 @@ class Model:
     def forward(self, hooks: Hooks | None = None, first_position: int = 0) -> Forward:
         return Forward(self.config, self.weights, hooks or Hooks(), first_position)
 
-    def rows(self, text: Texts, *, bos: bool = True) -> Iterator[Tensor]:
-        return whole_rows(text, self.vocabulary, self.config.n_ctx, bos)
-
-    def pad(self, rows: list[Tensor]) -> Batch:
-        return Batch.of(rows, self.vocabulary.resting_id, self.device)
-
     def batch(self, text: Text, *, bos: bool = True) -> Batch:
-        return self.pad(list(self.rows(text, bos=bos)))
+        return self._pad(list(whole_rows(text, self.vocabulary, self.config.n_ctx, bos)))
+
+    def batches(self, text: Texts, *, bos: bool = True, split: bool = False) -> Iterator[Batch]:
+        """Any amount of text, about a thousand tokens at a time.
+
+        Files are cut into windows. Other text that overflows the context is an error unless `split`.
+        """
+        n_ctx = self.config.n_ctx
+        if isinstance(text, Corpus | os.PathLike):
+            rows = window_rows(text, self.vocabulary, min(n_ctx, BATCH_TOKENS), bos)
+        else:
+            rows = (window_rows if split else whole_rows)(text, self.vocabulary, n_ctx, bos)
+        return map(self._pad, grouped(rows, BATCH_TOKENS))
 
     def one_text(self, text: Text, *, bos: bool = True) -> Int[Tensor, " pos"]:
         ids = self.tokenize(text, bos=bos)
@@ -131,3 +142,6 @@ class Model:
     def rotary_offset(self, offset: int) -> int | None:
         """The offset that a QK result holds at, or None if it holds at all of them."""
         return offset if self.config.positions == "rotary" else None
+
+    def _pad(self, rows: list[Tensor]) -> Batch:
+        return Batch.of(rows, self.vocabulary.resting_id, self.device)

@@ -68,6 +68,11 @@ class Stored:
     unembedding: Unembedding
 
     @property
+    def is_tied(self) -> bool:
+        W_E, W_U = self.embedding.W_E, self.unembedding.W_U
+        return W_E.dtype == W_U.dtype and torch.equal(W_E, W_U.T)
+
+    @property
     def n_numbers(self) -> int:
         parts = [self.embedding, *self.attention, *self.mlps, self.unembedding]
         return sum(tensor.numel() for part in parts for tensor in _tensors(part).values())

@@ -76,6 +76,11 @@ def window_rows(text: Texts, vocabulary: Vocabulary, window: int, bos: bool) -> 
             yield torch.cat([opener, row[start + 1 : start + window]])
 
 
+def token_ids(text: Text, vocabulary: Vocabulary) -> Int[Tensor, " token"]:
+    """All the tokens in one row, to be looked up one by one: no start token, and no limit."""
+    return torch.cat([_row(item, vocabulary, bos=False) for item in _items(text)])
+
+
 def grouped(rows: Iterable[Tensor], n_tokens: int) -> Iterator[list[Tensor]]:
     """Consecutive rows, as many at a time as hold about `n_tokens` once padded."""
     group: list[Tensor] = []

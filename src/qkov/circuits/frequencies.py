@@ -1,0 +1,105 @@
+"""How common each token is, which decides what a table of tokens shows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import sqrt
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from qkov.errors import InputError, check_at_least
+from qkov.model.model import Model
+from qkov.progress import track
+from qkov.text.corpus import Documents, documents
+
+_NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
+_ZIPF_SHIFT = 3  # p ∝ 1 / (rank + shift)
+_BLOCK = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Frequencies:
+    """A probability for each token. Tables leave out those where it is 0."""
+
+    probabilities: Float[Tensor, " vocab"]
+    origin: str
+
+    def most_common(self, limit: int | None = None) -> Int[Tensor, " token"]:
+        if limit is not None:
+            check_at_least("The vocabulary limit", limit, 1)
+        order = self.probabilities.argsort(descending=True, stable=True)
+        return order[: int(self.probabilities.count_nonzero())][:limit]
+
+    def describe(self, n_used: int) -> str:
+        n_known = int(self.probabilities.count_nonzero())
+        which = "all" if n_used == n_known else f"limited to the {n_used:,} most common of the"
+        return f"Vocabulary: {which} {n_known:,} tokens {self.origin}."
+
+
+FrequencySource = Frequencies | Documents | None
+
+
+def token_frequencies(model: Model, corpus: FrequencySource = None) -> Frequencies:
+    """Count the tokens of a corpus: strings, a `Path` or a `Corpus`.
+
+    With no corpus, assume Zipf's law over token ids, since tokenizers number their merges by
+    frequency, and leave out tokens that are unreadable or that the model was never trained on.
+    """
+    if isinstance(corpus, Frequencies):
+        if corpus.probabilities.shape != (model.config.d_vocab,):
+            raise InputError(
+                f"The frequencies have shape {list(corpus.probabilities.shape)}, "
+                f"but this model has {model.config.d_vocab} tokens."
+            )
+        return corpus
+    if corpus is None:
+        weights = _zipf(model)
+        origin = "that are readable and trained, with frequencies estimated from their ids"
+    else:
+        weights, origin = _count(model, corpus), "that occur in the corpus"
+    weights = weights.double() * model.vocabulary.ordinary
+    if not weights.any():
+        raise InputError("The corpus is empty, or holds only special tokens.")
+    return Frequencies(weights / weights.sum(), origin)
+
+
+def _count(model: Model, corpus: Documents) -> Int[Tensor, " vocab"]:
+    counts = torch.zeros(model.config.d_vocab, dtype=torch.long)
+    for text in track(documents(corpus), "Counting tokens"):
+        ids = torch.tensor(model.vocabulary.encode([text])[0], dtype=torch.long)
+        counts.index_add_(0, ids, torch.ones_like(ids))
+    return counts
+
+
+def _zipf(model: Model) -> Float[Tensor, " vocab"]:
+    spellings = [model.vocabulary.bytes_of(i) for i in range(model.config.d_vocab)]
+    # SentencePiece numbers single characters last, however common they are.
+    is_longer = torch.tensor([len(spelling) > 1 for spelling in spellings])
+    rank = is_longer.argsort(stable=True).argsort()
+    is_readable = torch.tensor([_is_readable(spelling) for spelling in spellings])
+    cannot_occur = torch.tensor([s in _NEVER_IN_UTF8 for s in spellings]) | ~model.vocabulary.named
+    return (is_readable & ~_look_untrained(model, cannot_occur)) / (rank + _ZIPF_SHIFT)
+
+
+def _is_readable(spelling: bytes) -> bool:
+    text = spelling.decode(errors="replace")
+    return "\ufffd" not in text and "".join(text.split()).isprintable()
+
+
+def _look_untrained(model: Model, cannot_occur: Bool[Tensor, " vocab"]) -> Bool[Tensor, " vocab"]:
+    """Tokens whose unembedding points the way of those that no text can contain.
+
+    A token that is never the target gets the same gradient as any other such token, so in a
+    trained model they all end up together.
+    """
+    W_U = model.weights.unembedding().W_U.T
+    mean = W_U.mean(0)
+    references = W_U[cannot_occur] - mean
+    direction = references.mean(0, keepdim=True)
+    if len(references) < 4 or torch.cosine_similarity(references, direction).min() < 0.9:
+        return cannot_occur
+    cosines = [torch.cosine_similarity(rows - mean, direction) for rows in W_U.split(_BLOCK)]
+    beyond_chance = 6 / sqrt(model.config.d_model)
+    return cannot_occur | (torch.cat(cosines).cpu() > max(0.5, beyond_chance))

@@ -1,0 +1,165 @@
+"""Skip-trigrams, [source] … [destination] → [out], ranked as in the paper's head dump."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from qkov.circuits.frequencies import Frequencies, FrequencySource, token_frequencies
+from qkov.errors import check_at_least
+from qkov.linalg.lowrank import LowRank
+from qkov.linalg.products import linear
+from qkov.linalg.topk import row_maxima
+from qkov.model.folding import normalised
+from qkov.model.head import Head, HeadLike
+from qkov.model.model import Model
+from qkov.results import Result, offset_notes, result
+from qkov.text.batch import Text, token_ids
+from qkov.text.vocabulary import Token, Vocabulary
+from qkov.views.table import Table
+
+FREQUENCY_POWER = 0.1  # the paper's, which it calls arbitrary
+
+
+@result
+class SkipTrigrams(Result):
+    """A row for each source: the destinations that attend to it, and the outputs it promotes."""
+
+    head: str
+    source_ids: Int[Tensor, " source"]
+    scores: Float[Tensor, " source"]
+    destination_ids: Int[Tensor, "source k"]
+    qk: Float[Tensor, "source k"]
+    out_ids: Int[Tensor, "source k"]
+    ov: Float[Tensor, "source k"]
+    offset: int | None
+    n_tokens: int
+    vocabulary_note: str
+    vocabulary: Vocabulary
+
+    def table(self) -> Table:
+        """Rank r holds the r-th destination and the r-th output. Any pairing of them applies."""
+        k, tokens = self.qk.shape[1], self.vocabulary.tokens
+        return Table(
+            f"Skip-trigrams of {self.head}",
+            {
+                "source": tokens(self.source_ids.repeat_interleave(k)),
+                "score": self.scores.repeat_interleave(k).tolist(),
+                "rank": list(range(1, k + 1)) * len(self.scores),
+                "destination": tokens(self.destination_ids.flatten()),
+                "qk": self.qk.flatten().tolist(),
+                "out": tokens(self.out_ids.flatten()),
+                "ov": self.ov.flatten().tolist(),
+            },
+        )
+
+    def summary(self, n_rows: int) -> list[Table]:
+        columns: dict[str, list[object]] = {
+            "source": [*self.vocabulary.tokens(self.source_ids)],
+            "score": self.scores.tolist(),
+            "destinations": [*self._spelled(self.destination_ids)],
+            "outs": [*self._spelled(self.out_ids)],
+        }
+        return [Table(f"Skip-trigrams of {self.head}", columns).top(n_rows)]
+
+    def notes(self) -> list[str]:
+        return [
+            "Read a row as [source] … [any destination] → [any out]. Sources are ranked by "
+            f"max QK · max OV · frequency^{FREQUENCY_POWER}.",
+            "QK is the scaled score less that of the start token, and OV the centred logit, both "
+            "of normalised token embeddings, without positions, biases or earlier layers.",
+            self.vocabulary_note,
+            *offset_notes(self.offset),
+        ]
+
+    def _spelled(self, ids: Int[Tensor, "source k"]) -> list[list[Token]]:
+        return [self.vocabulary.tokens(row) for row in ids]
+
+
+@torch.no_grad()
+def skip_trigrams(
+    model: Model,
+    head: HeadLike,
+    sources: Text | None = None,
+    *,
+    n_sources: int = 20,
+    k: int = 10,
+    offset: int = 0,
+    corpus: FrequencySource = None,
+    vocab_limit: int | None = None,
+) -> SkipTrigrams:
+    """A head's strongest source tokens, or the tokens of `sources`, each with its top k.
+
+    With x the normalised embeddings and p the frequencies:
+        QK'[q, s] = scale · x_q W_QK (x_s − x_start)ᵀ        OV'[s, o] = x_s W_OV W_U[:, o]
+    Sources are ranked by max_q QK' · max_o OV' · p(s)^0.1, destinations by QK' · p(q)^0.1, and
+    outputs by OV'. `vocab_limit` keeps only the most common tokens.
+    """
+    of = model.head(head)
+    tables = SkipTrigramTables(model, token_frequencies(model, corpus), vocab_limit)
+    [table] = tables.of_layer([of], n_sources, k, offset, sources)
+    return table
+
+
+class SkipTrigramTables:
+    """What the tables of all heads share."""
+
+    def __init__(self, model: Model, frequencies: Frequencies, vocab_limit: int | None) -> None:
+        self._model = model
+        self._ids = frequencies.most_common(vocab_limit).to(model.device)
+        self._note = frequencies.describe(len(self._ids))
+        self._weights = frequencies.probabilities.to(model.zeros()) ** FREQUENCY_POWER
+        self._tokens = self._embed(self._ids)
+        self._start = self._embed(torch.tensor([model.vocabulary.resting_id]))
+
+    def of_layer(
+        self, heads: Sequence[Head], n_sources: int, k: int, offset: int, sources: Text | None = None
+    ) -> Iterator[SkipTrigrams]:
+        check_at_least("The number of sources", n_sources, 1)
+        check_at_least("k", k, 1)
+        model, k = self._model, min(k, len(self._ids))
+        attention = model.attention(heads[0].layer)
+        W_Q = attention.W_Q_at(offset)
+        ids = self._ids if sources is None else token_ids(sources, model.vocabulary).to(model.device)
+        x = self._tokens if sources is None else self._embed(ids)
+        for head in heads:
+            W_K, W_V, W_O = (W[head.index] for W in (attention.W_K, attention.W_V, attention.W_O))
+            queries = linear(self._tokens, W_Q[head.index] * head.scale)
+            qk = LowRank(linear(x, W_K) - self._start @ W_K, queries.T)  # [source, destination]
+            ov = LowRank(linear(x, W_V), linear(self._W_U.T, W_O.T).T)  # [source, out]
+            scores = _positive_maxima(qk) * _positive_maxima(ov) * self._weights[ids]
+            best = torch.arange(len(ids))
+            if sources is None:
+                best = scores.argsort(descending=True, stable=True)[:n_sources]
+            weighted = LowRank(qk.left[best], qk.right * self._weights[self._ids])
+            weighted_qk, destinations = weighted.topk(k)
+            ov_values, outs = ov[best].topk(k)
+            yield SkipTrigrams(
+                head=str(head),
+                source_ids=ids[best],
+                scores=scores[best],
+                destination_ids=self._ids[destinations],
+                qk=weighted_qk / self._weights[self._ids[destinations]],
+                out_ids=self._ids[outs],
+                ov=ov_values,
+                offset=model.rotary_offset(offset),
+                n_tokens=len(self._ids),
+                vocabulary_note=self._note,
+                vocabulary=model.vocabulary,
+            )
+
+    @cached_property
+    def _W_U(self) -> Float[Tensor, "d_model token"]:
+        return self._model.unembedding().columns(self._ids)
+
+    def _embed(self, ids: Int[Tensor, " token"]) -> Float[Tensor, "token d_model"]:
+        return normalised(self._model.weights.embedding().W_E[ids], self._model.config)
+
+
+def _positive_maxima(circuit: LowRank) -> Float[Tensor, " source"]:
+    """Clamped, or a source that is shunned and promotes nothing would rank high."""
+    return row_maxima(circuit.left, circuit.right).clamp(min=0)

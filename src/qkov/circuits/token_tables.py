@@ -1,0 +1,152 @@
+"""Rows of a token-to-token matrix: the direct path's bigrams, and a head's full circuits."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from qkov.circuits.frequencies import FrequencySource, token_frequencies
+from qkov.errors import check_at_least, check_choice, check_fits
+from qkov.linalg.scores import centre
+from qkov.model.head import HeadLike
+from qkov.model.model import Model
+from qkov.results import Result, offset_notes, result
+from qkov.text.batch import Text, token_ids
+from qkov.text.vocabulary import Token
+from qkov.views.table import Table
+
+_N_DEFAULT_ROWS = 20
+
+
+@result
+class TokenTable(Result):
+    """For each row token, the column tokens with the largest entries."""
+
+    title: str
+    names: tuple[str, str, str]  # of the row token, the column token and the entry
+    row_ids: Int[Tensor, " row"]
+    ids: Int[Tensor, "row k"]
+    values: Float[Tensor, "row k"]
+    row_tokens: list[Token]
+    tokens: list[list[Token]]
+    assumptions: list[str]
+    offset: int | None = None
+
+    def table(self) -> Table:
+        row_name, column_name, value_name = self.names
+        is_self = (self.ids == self.row_ids[:, None]).tolist()
+        rows = (
+            (row_token, rank + 1, token, value, is_self[i][rank])
+            for i, row_token in enumerate(self.row_tokens)
+            for rank, (token, value) in enumerate(
+                zip(self.tokens[i], self.values[i].tolist(), strict=True)
+            )
+        )
+        return Table.of_rows(self.title, [row_name, "rank", column_name, value_name, "same"], rows)
+
+    def summary(self, n_rows: int) -> list[Table]:
+        return [self.table().top(n_rows * self.ids.shape[1])]
+
+    def notes(self) -> list[str]:
+        return [*self.assumptions, *offset_notes(self.offset)]
+
+
+@torch.no_grad()
+def bigrams(
+    model: Model, text: Text | None = None, *, k: int = 10, corpus: FrequencySource = None
+) -> TokenTable:
+    """The direct path's k favourite successors of each token of `text`, or of common tokens.
+
+    An entry is norm(W_E[token]) W_U + b_U, centred over the vocabulary: the logit that the model
+    would give with no layers and no positions.
+    """
+    ids = _row_ids(model, text, corpus)
+    forward = model.forward()
+    embedded = model.weights.embedding().W_E[ids][None]
+    logits = centre(forward.unembed(forward.resume(embedded, model.config.n_layers))[0])
+    notes = ["Logits of the direct path alone, with the final norm and its bias, centred."]
+    if model.weights.stored.is_tied:
+        notes.append(
+            "This model ties its embedding to its unembedding, so the direct path mostly returns "
+            "the input token. Those rows are marked 'same'."
+        )
+    if model.layers:
+        notes.append(
+            "Only a zero-layer model holds real bigram statistics. "
+            "Here the direct path holds what the other paths leave over."
+        )
+    return _largest(model, ids, logits, k, "Direct path", ("token", "next", "logit"), notes)
+
+
+@torch.no_grad()
+def circuit_rows(
+    model: Model,
+    head: HeadLike,
+    kind: Literal["OV", "QK"],
+    text: Text | None = None,
+    *,
+    k: int = 10,
+    offset: int = 0,
+    largest: bool = True,
+    corpus: FrequencySource = None,
+) -> TokenTable:
+    """The top k of `head.full_ov()` or `head.full_qk(offset)`, in the row of each token of `text`."""
+    check_choice("The circuit", kind, ("OV", "QK"))
+    of, ids = model.head(head), _row_ids(model, text, corpus)
+    if kind == "OV":
+        circuit, names, formula = of.full_ov(), ("source", "out", "value"), "W_E W_OV W_U"
+    else:
+        circuit, names, formula = of.full_qk(offset), ("query", "key", "value"), "W_E W_QK W_Eᵀ"
+    notes = [f"Entries of {formula}: no biases, no score scale, embeddings not normalised."]
+    return _largest(
+        model,
+        ids,
+        circuit[ids].dense(),
+        k,
+        f"Full {kind} circuit of {of}",
+        names,
+        notes,
+        largest=largest,
+        offset=model.rotary_offset(offset) if kind == "QK" else None,
+    )
+
+
+def _row_ids(model: Model, text: Text | None, corpus: FrequencySource) -> Int[Tensor, " token"]:
+    if text is not None:
+        ids = token_ids(text, model.vocabulary)
+        check_fits(len(ids) * model.config.d_vocab, "These rows", "Give fewer tokens at once.")
+        return ids
+    common = token_frequencies(model, corpus).most_common(2000).tolist()
+    words = [i for i in common if len(model.vocabulary.token(i).strip()) > 3]
+    return torch.tensor((words or common)[:_N_DEFAULT_ROWS])
+
+
+def _largest(
+    model: Model,
+    row_ids: Int[Tensor, " row"],
+    rows: Float[Tensor, "row vocab"],
+    k: int,
+    title: str,
+    names: tuple[str, str, str],
+    notes: list[str],
+    largest: bool = True,
+    offset: int | None = None,
+) -> TokenTable:
+    check_at_least("k", k, 1)
+    named = model.vocabulary.named.nonzero()[:, 0]
+    values, places = rows[:, named].topk(min(k, len(named)), largest=largest)
+    ids = named[places.cpu()]
+    return TokenTable(
+        title=title,
+        names=names,
+        row_ids=row_ids,
+        ids=ids,
+        values=values,
+        row_tokens=model.vocabulary.tokens(row_ids),
+        tokens=[model.vocabulary.tokens(row) for row in ids],
+        assumptions=notes,
+        offset=offset,
+    )

@@ -1,0 +1,1 @@
+"""Tables and figures. They take numbers and labels, and know no model."""
