@@ -14,6 +14,7 @@ from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
 from qkov.linalg.sampling import seeded
 from qkov.linalg.scores import positivity
+from qkov.model.folding import fold_reader
 from qkov.model.forward import read_heads
 from qkov.model.head import HeadLike, head_name, parse_head
 from qkov.model.model import Model
@@ -53,7 +54,8 @@ def copying_scores(model: Model) -> CopyingScores:
     """Σλ/Σ|λ| of each head's W_E W_V W_O W_U, which has the eigenvalues of W_O (W_U W_E) W_V."""
     config = model.config
     eigenvalues = model.zeros(config.n_layers, config.n_heads, config.d_head) * 1j
-    W_U_W_E = round_trip(model, model.unembedding().columns) if model.layers else model.zeros()
+    unembedding = model.unembedding()
+    W_U_W_E = fold_reader(round_trip(model, unembedding.centred), unembedding.raw, config)
     for layer in track(model.layers, "Copying scores"):
         attention = model.attention(layer)
         eigenvalues[layer] = LowRank(attention.W_V, linear(attention.W_O, W_U_W_E)).eigenvalues()

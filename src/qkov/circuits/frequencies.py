@@ -13,9 +13,12 @@ from qkov.errors import InputError, check_at_least
 from qkov.model.model import Model
 from qkov.progress import track
 from qkov.text.corpus import Documents, documents
+from qkov.text.vocabulary import Vocabulary
 
 _NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
 _ZIPF_SHIFT = 3  # p ∝ 1 / (rank + shift)
+_MERGE_DECAY = 1.3  # a merge's count falls about as this power of its rank
+_N_EARLY_MERGES = 1000  # too common to be used up, and too few for the power law to fit
 _BLOCK = 4096
 
 
@@ -41,11 +44,14 @@ class Frequencies:
 FrequencySource = Frequencies | Documents | None
 
 
-def token_frequencies(model: Model, corpus: FrequencySource = None) -> Frequencies:
+def token_frequencies(
+    model: Model, corpus: FrequencySource = None, *, keep_all: bool = False
+) -> Frequencies:
     """Count the tokens of a corpus: strings, a `Path` or a `Corpus`.
 
     With no corpus, assume Zipf's law over token ids, since tokenizers number their merges by
-    frequency, and leave out tokens that are unreadable or that the model was never trained on.
+    frequency, and leave out tokens that are unreadable or that the model hardly saw in training.
+    `keep_all` gives the tokens that would be left out the least frequency of any other.
     """
     if isinstance(corpus, Frequencies):
         if corpus.probabilities.shape != (model.config.d_vocab,):
@@ -62,6 +68,9 @@ def token_frequencies(model: Model, corpus: FrequencySource = None) -> Frequenci
     weights = weights.double() * model.vocabulary.ordinary
     if not weights.any():
         raise InputError("The corpus is empty, or holds only special tokens.")
+    if keep_all:
+        weights = weights.clamp(min=weights[weights > 0].min()) * model.vocabulary.named
+        origin = "of the tokenizer, with frequencies " + ("counted" if corpus else "estimated")
     return Frequencies(weights / weights.sum(), origin)
 
 
@@ -80,7 +89,19 @@ def _zipf(model: Model) -> Float[Tensor, " vocab"]:
     rank = is_longer.argsort(stable=True).argsort()
     is_readable = torch.tensor([_is_readable(spelling) for spelling in spellings])
     cannot_occur = torch.tensor([s in _NEVER_IN_UTF8 for s in spellings]) | ~model.vocabulary.named
-    return (is_readable & ~_look_untrained(model, cannot_occur)) / (rank + _ZIPF_SHIFT)
+    is_unseen = _look_untrained(model, cannot_occur) | _are_stepping_stones(model.vocabulary)
+    return (is_readable & ~is_unseen) / (rank + _ZIPF_SHIFT)
+
+
+def _are_stepping_stones(vocabulary: Vocabulary) -> Bool[Tensor, " vocab"]:
+    """Tokens such as " tremend", whose occurrences nearly all went on to a later merge."""
+    made, first, second = vocabulary.merges().unbind(1)
+    counts = torch.full([vocabulary.size], torch.inf)
+    counts[made] = (torch.arange(len(made)) + _ZIPF_SHIFT) ** -_MERGE_DECAY
+    used = torch.zeros_like(counts).index_add_(0, first, counts[made])
+    is_used_up = used.index_add_(0, second, counts[made]) > 0.95 * counts
+    is_used_up[made[:_N_EARLY_MERGES]] = False
+    return is_used_up
 
 
 def _is_readable(spelling: bytes) -> bool:

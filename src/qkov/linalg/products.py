@@ -13,6 +13,10 @@ _HAS_ONEDNN = (
 # oneDNN compiles a kernel for each new shape, which a small product does not repay.
 _MIN_MULTIPLIES = 2**22
 
+# glibc maps fresh pages for any buffer larger than the largest that it has seen freed, up to
+# 32 MiB, and faulting them in can cost as much as a product. This one is never touched.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
 
 def linear(
     x: Float[Tensor, "*batch inner"],

@@ -111,11 +111,11 @@ class FoldedUnembedding:
         self._config = config
 
     def columns(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "d_model token"]:
-        return fold_reader(self._centred(ids), self.raw, self._config)
+        return fold_reader(self.centred(ids), self.raw, self._config)
 
     def bias(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, " token"]:
         b_U = None if self.raw.b_U is None else centre(self.raw.b_U)[ids]
-        return fold_bias(self._centred(ids), b_U, self.raw)
+        return fold_bias(self.centred(ids), b_U, self.raw)
 
     def read(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch vocab"]:
         """x @ W_U."""
@@ -123,7 +123,8 @@ class FoldedUnembedding:
         x = x if self.raw.norm_gain is None else x * self.raw.norm_gain
         return centre(linear(x, self.raw.W_U))
 
-    def _centred(self, ids: Tensor | slice) -> Float[Tensor, "d_model token"]:
+    def centred(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "d_model token"]:
+        """Columns of the raw W_U, less their mean over the vocabulary."""
         # Checkpoints hold a token's vector in one piece, so picking rows is the quick way.
         return (self.raw.W_U.T[ids] - self._mean).T
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -100,6 +101,17 @@ class Vocabulary:
         """A tokenisation for messages: 0:'The' 1:' cat'."""
         shown = " ".join(f"{i}:{token!r}" for i, token in enumerate(self.tokens(ids[:most])))
         return (shown or "nothing") + (" …" if len(ids) > most else "")
+
+    def merges(self) -> Int[Tensor, "merge 3"]:
+        """The id of each token that BPE made, with its two parts, in the order of making."""
+        model = json.loads(self.tokenizer.to_str())["model"] if self.tokenizer else {}
+        ids = model.get("vocab", {})
+        parts: dict[int, tuple[int, int, int]] = {}
+        for first, second in model.get("merges", []):
+            merge = (ids.get(first + second, self.size), ids[first], ids[second])
+            if max(merge) < self.size:
+                parts.setdefault(merge[0], merge)
+        return torch.tensor(list(parts.values()), dtype=torch.long).view(-1, 3)
 
     @cached_property
     def named(self) -> Bool[Tensor, " vocab"]:
