@@ -1,5 +1,16 @@
+from .activations.ablation import ablate as ablate
+from .activations.ablation import ablate_heads as ablate_heads
+from .activations.edges import cut_edges as cut_edges
+from .activations.expansion import expand_logit as expand_logit
+from .activations.expansion import expand_neuron as expand_neuron
+from .activations.patching import patch_heads as patch_heads
+from .activations.patterns import attention_patterns as attention_patterns
 from .activations.probes import probe_heads as probe_heads
 from .activations.repeats import repeated_tokens as repeated_tokens
+from .activations.score_terms import expand_score as expand_score
+from .activations.term_importance import term_importance as term_importance
+from .activations.virtual_heads import rank_virtual_heads as rank_virtual_heads
+from .activations.virtual_heads import virtual_head as virtual_head
 from .circuits.composition import composition_scores as composition_scores
 from .circuits.copying import copying_scores as copying_scores
 from .circuits.copying import self_copying as self_copying
@@ -9,6 +20,7 @@ from .circuits.induction import induction_test as induction_test
 from .circuits.skip_trigrams import skip_trigrams as skip_trigrams
 from .circuits.token_tables import bigrams as bigrams
 from .circuits.token_tables import circuit_rows as circuit_rows
+from .circuits.trigram_bugs import skip_trigram_bugs as skip_trigram_bugs
 from .circuits.virtual_weights import virtual_weights as virtual_weights
 from .errors import InputError as InputError
 from .errors import LoadError as LoadError

@@ -12,7 +12,7 @@ from qkov.linalg.scores import centre
 from qkov.model.config import ACTIVATIONS, Config
 from qkov.model.hooks import Hooks
 from qkov.model.rotary import rotate
-from qkov.model.weights import Reader, Weights
+from qkov.model.weights import Attention, Reader, Weights
 
 Stream = Float[Tensor, "batch pos d_model"]
 
@@ -62,14 +62,9 @@ class Forward:
 
     def attention(self, x: Stream, layer: int) -> Stream:
         weights, hooks = self.weights.attention(layer), self.hooks
-        x = self.normalise(x, weights, "attn_scale", layer)
-        placed = x + self._position_vectors(x) if self.config.positions == "shortformer" else x
-        q = hooks("q", layer, lambda: self._project(placed, weights.W_Q, weights.b_Q))
-        k = hooks("k", layer, lambda: self._project(placed, weights.W_K, weights.b_K))
-        v = hooks("v", layer, lambda: self._project(x, weights.W_V, weights.b_V))
-        z = hooks("z", layer, lambda: self._attend(q, k, v, layer))
+        z = hooks("z", layer, lambda: self._heads(x, weights, layer))
         if not hooks.watches("head_out", layer):
-            return linear(z.transpose(1, 2).flatten(2), weights.W_O.flatten(0, 1), weights.b_O)
+            return write_heads(z, weights.W_O, weights.b_O)
         out = hooks("head_out", layer, z @ weights.W_O).sum(1)
         return out if weights.b_O is None else out + weights.b_O
 
@@ -93,6 +88,17 @@ class Forward:
         x = x / self.hooks(site, layer, lambda: norm_scale(x, config))
         x = x if gain is None else x * gain
         return x if bias is None else x + bias
+
+    def _heads(
+        self, x: Stream, weights: Attention, layer: int
+    ) -> Float[Tensor, "batch head pos d_head"]:
+        hooks = self.hooks
+        x = self.normalise(x, weights, "attn_scale", layer)
+        placed = x + self._position_vectors(x) if self.config.positions == "shortformer" else x
+        q = hooks("q", layer, lambda: self._project(placed, weights.W_Q, weights.b_Q))
+        k = hooks("k", layer, lambda: self._project(placed, weights.W_K, weights.b_K))
+        v = hooks("v", layer, lambda: self._project(x, weights.W_V, weights.b_V))
+        return self._attend(q, k, v, layer)
 
     def _project(
         self,
@@ -145,6 +151,15 @@ def read_heads(
     flat = linear(x, weight.mT.flatten(0, 1).T, None if bias is None else bias.flatten())
     heads: Tensor = flat.unflatten(-1, (len(weight), -1))
     return heads.transpose(-3, -2)
+
+
+def write_heads(
+    z: Float[Tensor, "*batch head pos d_head"],
+    weight: Float[Tensor, "head d_head d_model"],
+    bias: Float[Tensor, " d_model"] | None = None,
+) -> Float[Tensor, "*batch pos d_model"]:
+    """The sum over heads of z @ weight, plus the bias, in one product."""
+    return linear(z.transpose(-3, -2).flatten(-2), weight.flatten(0, 1), bias)
 
 
 def per_query_head(x: Tensor, config: Config, dim: int = 0) -> Tensor:

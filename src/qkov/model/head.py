@@ -71,8 +71,12 @@ class Head:
 
     def full_ov(self) -> LowRank:
         """W_E W_OV W_U, [source token, output token]."""
+        return self.between_tokens(self.ov())
+
+    def between_tokens(self, ov: LowRank) -> LowRank:
+        """W_E ov W_U, for an OV circuit of this model."""
         unembedding = FoldedUnembedding(self.weights.unembedding(), self.config)
-        return LowRank(self._embed(self.W_V), unembedding.read(self.W_O))
+        return LowRank(self._embed(ov.left), unembedding.read(ov.right))
 
     def _embed(self, reader: Float[Tensor, "d_model d_head"]) -> Float[Tensor, "vocab d_head"]:
         return linear(self.weights.embedding().W_E, reader)  # a folded reader does the centring

@@ -14,8 +14,8 @@ _VOCAB_BLOCK = 2048  # together, a block of logits that stays in the cache
 
 
 def token_losses(
-    forward: Forward, final: Float[Tensor, "*batch d_model"], targets: Int[Tensor, "*#batch"]
-) -> Float[Tensor, "*batch"]:
+    forward: Forward, final: Float[Tensor, "*batch token d_model"], targets: Int[Tensor, " token"]
+) -> Float[Tensor, "*batch token"]:
     """−log softmax(final W_U + b_U)[target], from the normalised final stream."""
     weights = forward.weights.unembedding()
     W_U, b_U = weights.W_U, weights.b_U
@@ -33,7 +33,13 @@ def mean_loss(
     forward: Forward, final: Float[Tensor, "batch pos d_model"], batch: Batch
 ) -> Float[Tensor, ""]:
     check_predicts(len(batch.targets))
-    return token_losses(forward, final[batch.predicts], batch.targets).mean()
+    return summed_loss(forward, final, batch) / len(batch.targets)
+
+
+def summed_loss(
+    forward: Forward, final: Float[Tensor, "*variant batch pos d_model"], batch: Batch
+) -> Float[Tensor, "*variant"]:
+    return token_losses(forward, final[..., batch.predicts, :], batch.targets).sum(-1)
 
 
 def check_predicts(n_predicted: int) -> None:

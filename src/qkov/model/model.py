@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from qkov.errors import InputError
+from qkov.errors import InputError, check_index
 from qkov.model.config import Config
 from qkov.model.folding import FoldedAttention, FoldedUnembedding, fold_writer
 from qkov.model.forward import Forward
@@ -83,6 +84,16 @@ class Model:
     def heads(self) -> list[Head]:
         return [self.head((layer, i)) for layer in self.layers for i in range(self.config.n_heads)]
 
+    def head_set(self, heads: HeadLike | Iterable[HeadLike]) -> list[Head]:
+        """One head or several, in order and without repeats."""
+        match heads:
+            case str() | Head() | [Integral(), Integral()]:
+                heads = [heads]  # type: ignore[list-item]
+        found = {self.head(head) for head in heads}  # type: ignore[arg-type, union-attr]
+        if not found:
+            raise InputError('Name at least one head, such as "5.5".')
+        return sorted(found, key=lambda head: (head.layer, head.index))
+
     @property
     def W_E(self) -> Float[Tensor, "vocab d_model"]:
         """A copy of the embedding as circuits see it."""
@@ -138,6 +149,12 @@ class Model:
         if len(ids) != 1:
             raise InputError(f"This takes one text at a time, got {len(ids)}.")
         return ids[0]
+
+    def position(self, name: str, position: int, ids: Int[Tensor, " pos"]) -> int:
+        try:
+            return check_index(name, position, len(ids))
+        except InputError as error:
+            raise InputError(f"{error} The tokens are {self.vocabulary.spell(ids)}.") from None
 
     def rotary_offset(self, offset: int) -> int | None:
         """The offset that a QK result holds at, or None if it holds at all of them."""

@@ -7,10 +7,11 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, TypeVar
 
 from qkov.errors import InputError
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 _PASSAGE = 2**18  # characters
@@ -59,6 +60,11 @@ def documents(source: Documents) -> Iterable[str]:
     if isinstance(source, os.PathLike):
         return Corpus(source)
     return [source] if isinstance(source, str) else source
+
+
+def rereadable(source: T) -> T | list[Any]:
+    """For an analysis that makes two passes, of which a generator would give only one."""
+    return list(source) if isinstance(source, Iterator) else source
 
 
 def _files(path: Path) -> list[Path]:

@@ -1,0 +1,175 @@
+"""Cutting the edge from one head's output to a later head's queries, keys or values."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from qkov.activations.repeats import Repeats, repeated_tokens
+from qkov.circuits.composition import KINDS
+from qkov.errors import InputError, check_choice
+from qkov.model.forward import read_heads, write_heads
+from qkov.model.head import Head, HeadLike
+from qkov.model.hooks import Hooks
+from qkov.model.loss import check_predicts, summed_loss
+from qkov.model.model import Model
+from qkov.progress import track
+from qkov.results import Result, result
+from qkov.text.batch import Texts
+from qkov.views.table import Table
+
+Edge = tuple[HeadLike, HeadLike, str]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The readers no longer see, on one side, what those writers wrote that are earlier.
+
+    The reader's norm still divides by the scale of the whole stream, so a cut removes exactly the
+    writer's terms from the expansion, and rescales no others.
+    """
+
+    kind: str
+    writers: Sequence[Head]
+    readers: Sequence[Head]
+
+    def add_to(self, hooks: Hooks, model: Model) -> None:
+        """For one pass."""
+        writers, readers = _by_layer(self.writers), _by_layer(self.readers)
+        scales = hooks.record("attn_scale", readers)
+        written: Tensor | None = None
+
+        def collect(z: Tensor, layer: int) -> None:
+            nonlocal written
+            heads = writers[layer]
+            output = write_heads(z[:, heads], model.weights.attention(layer).W_O[heads])
+            written = output if written is None else written + output
+
+        def remove(x: Tensor, layer: int) -> Tensor | None:
+            if written is None:
+                return None
+            heads = readers[layer]
+            weight = getattr(model.attention(layer), f"W_{self.kind}")[heads]
+            x = x.clone()
+            x[:, heads] -= read_heads(written / scales[layer], weight)
+            return x
+
+        hooks.add("z", writers, collect)
+        hooks.add(self.kind.lower(), readers, remove)
+
+
+def _by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
+    indices: defaultdict[int, list[int]] = defaultdict(list)
+    for head in heads:
+        indices[head.layer].append(head.index)
+    return indices
+
+
+def hooks_for(model: Model, cuts: Iterable[Cut]) -> Hooks:
+    hooks = Hooks()
+    for cut in cuts:
+        cut.add_to(hooks, model)
+    return hooks
+
+
+@result
+class EdgeCuts(Result):
+    """Each pair of values is before and after the cuts."""
+
+    edges: str
+    loss: float
+    loss_after: float
+    prefix_matching: dict[str, tuple[float, float]]  # of each reader
+    repeats: Repeats
+    seed: int
+    used_text: bool
+
+    def table(self) -> Table:
+        measures = {"loss": (self.loss, self.loss_after)}
+        measures |= {f"prefix matching of {h}": pair for h, pair in self.prefix_matching.items()}
+        rows = [(name, before, after, after - before) for name, (before, after) in measures.items()]
+        return Table.of_rows(f"Cutting {self.edges}", ["measure", "before", "after", "change"], rows)
+
+    def notes(self) -> list[str]:
+        loss = "the given text" if self.used_text else "the same samples"
+        return [
+            f"Prefix matching is on {self.repeats.describe()}, and the loss on {loss}.",
+            "A reader's norm keeps the scale of the whole stream. All that follows is recomputed.",
+        ]
+
+
+@torch.no_grad()
+def cut_edges(
+    model: Model, edges: Sequence[Edge], text: Texts | None = None, *, seed: int = 0, bos: bool = True
+) -> EdgeCuts:
+    """Cut edges such as ("4.11", "5.5", "K") together, and measure loss and prefix matching."""
+    cuts = _parse(model, edges)
+    repeats = repeated_tokens(model, seed=seed)
+    sums, n_tokens = [0.0, 0.0], 0
+    for batch in track(model.batches(repeats.ids if text is None else text, bos=bos), "Cutting"):
+        for i, hooks in enumerate([Hooks(), hooks_for(model, cuts)]):
+            forward = model.forward(hooks)
+            sums[i] += float(summed_loss(forward, forward(batch.ids), batch))
+        n_tokens += len(batch.targets)
+    check_predicts(n_tokens)
+
+    readers = model.head_set([cut.readers[0] for cut in cuts])
+    before, after = (_prefix_matching(model, repeats, hooks_for(model, c), readers) for c in ([], cuts))
+    return EdgeCuts(
+        edges=", ".join(f"{w} → {c.readers[0]} ({c.kind})" for c in cuts for w in c.writers),
+        loss=sums[0] / n_tokens,
+        loss_after=sums[1] / n_tokens,
+        prefix_matching={str(h): (b, a) for h, b, a in zip(readers, before, after, strict=True)},
+        repeats=repeats,
+        seed=seed,
+        used_text=text is not None,
+    )
+
+
+class KeyCutter:
+    """Prefix matching with one K edge cut, for many edges: only the reader's layer is rerun."""
+
+    def __init__(self, model: Model, repeats: Repeats, n_layers: int) -> None:
+        self._model, self._repeats = model, repeats
+        hooks = Hooks()
+        self._resid, self._z = hooks.record("resid", model.layers), hooks.record("z", model.layers)
+        forward = model.forward(hooks)
+        forward.layers(forward.embed(repeats.ids), 0, n_layers)
+
+    def __call__(self, writer: Head, reader: Head) -> float:
+        hooks = hooks_for(self._model, [Cut("K", [writer], [reader])])
+        patterns = hooks.record("pattern", [reader.layer])
+        hooks("z", writer.layer, self._z[writer.layer])
+        self._model.forward(hooks).attention(self._resid[reader.layer], reader.layer)
+        return _score(self._repeats, patterns[reader.layer], reader)
+
+
+def _prefix_matching(model: Model, repeats: Repeats, hooks: Hooks, heads: list[Head]) -> list[float]:
+    patterns = hooks.record("pattern", {head.layer for head in heads})
+    forward = model.forward(hooks)
+    forward.layers(forward.embed(repeats.ids), 0, heads[-1].layer + 1)
+    return [_score(repeats, patterns[head.layer], head) for head in heads]
+
+
+def _score(repeats: Repeats, pattern: Float[Tensor, "sample head pos pos"], head: Head) -> float:
+    return float(repeats.attention_after_copies(pattern, shift=1)[head.index])
+
+
+def _parse(model: Model, edges: Sequence[Edge]) -> list[Cut]:
+    writers: defaultdict[tuple[Head, str], list[HeadLike]] = defaultdict(list)
+    if len(edges) == 3 and edges[2] in list(KINDS):
+        edges = [edges]  # type: ignore[list-item]
+    for edge in edges or [None]:
+        if not isinstance(edge, tuple | list) or len(edge) != 3:
+            raise InputError(f'An edge is written ("4.11", "5.5", "K"), got {edge!r}.')
+        writer, reader, kind = model.head(edge[0]), model.head(edge[1]), edge[2]
+        check_choice("The kind of edge", kind, KINDS)
+        if reader.layer <= writer.layer:
+            raise InputError(f"There is no edge from {writer} to {reader}: the reader must be later.")
+        writers[reader, kind].append(writer)
+    return [Cut(kind, model.head_set(heads), [reader]) for (reader, kind), heads in writers.items()]

@@ -1,0 +1,100 @@
+"""Attention on a text: where each head looks, what it finds there, and what that predicts."""
+
+from __future__ import annotations
+
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from qkov.activations.frozen import Frozen
+from qkov.model.forward import read_heads
+from qkov.model.head import HeadLike, head_name, parse_head
+from qkov.model.model import Model
+from qkov.results import Result, result
+from qkov.text.batch import Text
+from qkov.text.vocabulary import Token
+from qkov.views import figures
+from qkov.views.table import Table
+
+
+@result
+class AttentionPatterns(Result):
+    """`logit_effect` is 0 at the last position, which has no next token."""
+
+    patterns: Float[Tensor, "layer head query key"]
+    value_norms: Float[Tensor, "layer head key"]
+    logit_effect: Float[Tensor, "layer head query"]
+    tokens: list[Token]
+    heads: list[tuple[int, int]]  # those that the table lists
+
+    @property
+    def value_weighted(self) -> Float[Tensor, "layer head query key"]:
+        """A_ij ‖v_j‖, which hides the positions where a head only rests."""
+        return self.patterns * self.value_norms[:, :, None]
+
+    def table(self) -> Table:
+        names = ["head", "query", "token", "key", "attends_to", "attention", "weighted_key"]
+        rows = []
+        for head in self.heads:
+            attention, keys = self.patterns[head].max(1)
+            weighted_keys = (self.patterns[head] * self.value_norms[head]).argmax(1)
+            numbers = (t.tolist() for t in (keys, attention, weighted_keys, self.logit_effect[head]))
+            rows += [
+                (head_name(*head), i, self.tokens[i], key, self.tokens[key], share, weighted)
+                + (self.tokens[i + 1] if i + 1 < len(self.tokens) else None, effect)
+                for i, (key, share, weighted, effect) in enumerate(zip(*numbers, strict=True))
+            ]
+        return Table.of_rows("Attention", [*names, "next", "logit_effect"], rows)
+
+    def summary(self, n_rows: int) -> list[Table]:
+        table = self.table()
+        return [table.top(n_rows, "logit_effect", by_size=True) if len(self.heads) > 1 else table]
+
+    def notes(self) -> list[str]:
+        return [
+            "key gets the most attention, and weighted_key the most attention × value norm. "
+            "logit_effect is what the head adds directly to the next token's centred logit."
+        ]
+
+    def plot(self, head: HeadLike | None = None, *, value_weighted: bool = False) -> go.Figure:
+        at = parse_head(head or (self.heads or [(0, 0)])[0], *self.patterns.shape[:2])
+        pattern = self.patterns[at] * (self.value_norms[at] if value_weighted else 1)
+        labels = figures.position_labels(self.tokens)
+        return figures.labelled_map(
+            pattern,
+            f"{'Value-weighted attention' if value_weighted else 'Attention'} of {head_name(*at)}",
+            ("query", labels),
+            ("key", labels),
+            (0.0, float(pattern.max()) or 1.0),
+        )
+
+
+@torch.no_grad()
+def attention_patterns(
+    model: Model, text: Text, heads: HeadLike | list[HeadLike] | None = None, *, bos: bool = True
+) -> AttentionPatterns:
+    """Patterns, value norms and z W_O W_U[:, next token] / σ_final of every head, on one text.
+
+    `heads` picks those that the table lists.
+    """
+    listed = model.heads if heads is None else model.head_set(heads)
+    ids = model.one_text(text, bos=bos)
+    frozen = Frozen(model, ids, "pattern", "v", "z")
+    next_tokens = model.unembedding().columns(ids.roll(-1)).T
+    next_tokens = next_tokens / frozen("final_scale", len(model.layers))
+    next_tokens[-1] = 0
+    shape = (len(model.layers), model.config.n_heads, len(ids))
+    patterns, norms, effects = model.zeros(*shape, len(ids)), model.zeros(*shape), model.zeros(*shape)
+    for layer in model.layers:
+        patterns[layer] = frozen("pattern", layer)
+        norms[layer] = frozen("v", layer).norm(dim=2)
+        reads = read_heads(next_tokens, model.weights.attention(layer).W_O.mT)
+        effects[layer] = (frozen("z", layer) * reads).sum(2)
+    return AttentionPatterns(
+        patterns=patterns,
+        value_norms=norms,
+        logit_effect=effects,
+        tokens=model.vocabulary.tokens(ids),
+        heads=[(head.layer, head.index) for head in listed],
+    )

@@ -1,0 +1,142 @@
+"""How much of the loss the paths through 0, 1, 2, … heads account for."""
+
+from __future__ import annotations
+
+from math import log
+
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from qkov.activations.edges import Cut, hooks_for
+from qkov.model.hooks import Hooks, layers_of
+from qkov.model.loss import check_predicts, summed_loss
+from qkov.model.model import Model
+from qkov.progress import track
+from qkov.results import Result, result
+from qkov.text.batch import Batch, Texts
+from qkov.views import figures
+from qkov.views.table import Table
+
+ByLayer = dict[int, Tensor]
+
+
+@result
+class TermImportance(Result):
+    """Mean losses and reductions of loss, in nats."""
+
+    losses: Float[Tensor, " order"]  # with paths through at most 0, 1, … heads
+    layer_alone: Float[Tensor, " layer"]  # gain of a layer's order-1 terms over the direct path
+    layer_last: Float[Tensor, " layer"]  # their gain over it and all other order-1 terms
+    loss: float  # the model's own
+    loss_without_q: float  # with all Q-composition cut
+    loss_without_k: float
+    uniform_loss: float
+    n_tokens: int
+
+    @property
+    def reductions(self) -> Float[Tensor, " order"]:
+        """Each order's gain on the one before, and order 0's on a uniform guess."""
+        return -self.losses.diff(prepend=self.losses.new_tensor([self.uniform_loss]))
+
+    def table(self) -> Table:
+        columns = {"order": list(range(len(self.losses))), "loss": self.losses.tolist()}
+        return Table("Loss by order of path", columns | {"reduction": self.reductions.tolist()})
+
+    def layer_table(self) -> Table:
+        columns = {
+            "layer": list(range(len(self.layer_alone))),
+            "added_to_direct": self.layer_alone.tolist(),
+            "added_to_all_others": self.layer_last.tolist(),
+        }
+        return Table("Loss reduction from each layer's order-1 terms", columns)
+
+    def to_dict(self) -> dict[str, object]:
+        return super().to_dict() | {"layers": self.layer_table().records()}
+
+    def summary(self, n_rows: int) -> list[Table]:
+        cuts = [("Q", self.loss_without_q), ("K", self.loss_without_k)]
+        rows = [(f"{kind}-composition", loss, loss - self.loss) for kind, loss in cuts]
+        cut_table = Table.of_rows("Loss with composition cut", ["cut", "loss", "increase"], rows)
+        return [self.table(), self.layer_table(), cut_table]
+
+    def notes(self) -> list[str]:
+        return [
+            f"Means over {self.n_tokens:,} predicted tokens. The model's own loss is "
+            f"{self.loss:.3f}, and a uniform guess gives {self.uniform_loss:.3f}.",
+            "Orders count heads' OV circuits, also through MLPs. Patterns are frozen, and norms and "
+            "MLPs recomputed. A cut hides all heads' outputs from every query, or from every key.",
+        ]
+
+    def plot(self) -> go.Figure:
+        labels = [f"order {order}" for order in range(len(self.losses))]
+        return figures.bars(labels, self.reductions.tolist(), "Loss reduction by order", "nats")
+
+
+@torch.no_grad()
+def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImportance:
+    """The paper's algorithm: each rerun writes the attention outputs that the run before computed.
+
+    The first writes none, and each admits paths through one more head. Text of any length is read
+    a batch at a time, in windows where it overflows the context.
+    """
+    n_layers = len(model.layers)
+    sums, n_tokens = torch.zeros(3 * n_layers + 4, dtype=torch.float64), 0
+    for batch in track(model.batches(text, bos=bos, split=True), "Term importance"):
+        sums += torch.tensor(_summed_losses(model, batch), dtype=torch.float64)
+        n_tokens += len(batch.targets)
+    check_predicts(n_tokens)
+    losses, alone, without, others = (sums / n_tokens).split([n_layers + 1, n_layers, n_layers, 3])
+    own, without_q, without_k = others.tolist()
+    return TermImportance(
+        losses=losses.to(model.zeros()),
+        layer_alone=(losses[0] - alone).to(model.zeros()),
+        layer_last=(without - losses[1:2]).to(model.zeros()),
+        loss=own,
+        loss_without_q=without_q,
+        loss_without_k=without_k,
+        uniform_loss=log(model.config.d_vocab),
+        n_tokens=n_tokens,
+    )
+
+
+def _summed_losses(model: Model, batch: Batch) -> list[float]:
+    """By order, with each layer alone, without each layer, then the model's own and with cuts."""
+    embedded = model.forward().embed(batch.ids)
+
+    def loss(hooks: Hooks, stream: Tensor = embedded, start: int = 0) -> float:
+        forward = model.forward(hooks)
+        return float(summed_loss(forward, forward.resume(stream, start), batch))
+
+    def loss_writing(outputs: ByLayer) -> float:
+        hooks = Hooks()
+        hooks.freeze("attn_out", outputs)
+        return loss(hooks)
+
+    real = Hooks()
+    q, k, resid = (real.record(s, layers_of(s, model.config)) for s in ("q", "k", "resid"))
+    own = loss(real)
+
+    nothing = dict.fromkeys(model.layers, torch.zeros_like(embedded))
+    by_order, outputs, order_1 = [], nothing, nothing
+    for order in range(len(model.layers) + 1):
+        hooks = Hooks()
+        hooks.freeze("q", q)  # these fix the patterns, in far less memory
+        hooks.freeze("k", k)
+        outputs = _swap_outputs(hooks, outputs)
+        start = max(order - 1, 0)  # no path has more heads than it has passed layers
+        by_order.append(loss(hooks, resid[start], start))
+        order_1 = outputs if order == 0 else order_1
+
+    alone = [loss_writing(nothing | {layer: order_1[layer]}) for layer in model.layers]
+    without = [loss_writing(order_1 | {layer: nothing[layer]}) for layer in model.layers]
+    cut = [loss(hooks_for(model, [Cut(kind, model.heads, model.heads)])) for kind in "QK"]
+    return [*by_order, *alone, *without, own, *cut]
+
+
+def _swap_outputs(hooks: Hooks, to_write: ByLayer) -> ByLayer:
+    """Write these attention outputs. The dictionary returned will hold those computed."""
+    computed = hooks.record("attn_out", to_write)
+    hooks.add("attn_out", to_write, lambda _, layer: to_write[layer])
+    return computed

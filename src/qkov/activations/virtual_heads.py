@@ -1,0 +1,131 @@
+"""Virtual heads: chains in which each head moves what the one before it wrote."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from operator import matmul
+
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from qkov.activations.frozen import check_patterns_fit
+from qkov.errors import InputError, check_fits
+from qkov.linalg.lowrank import LowRank
+from qkov.model.forward import read_heads
+from qkov.model.head import Head, HeadLike
+from qkov.model.hooks import Hooks
+from qkov.model.loss import check_predicts
+from qkov.model.model import Model
+from qkov.progress import track
+from qkov.results import Result, pair_table, result
+from qkov.text.batch import Batch, Text, Texts
+from qkov.views import figures
+from qkov.views.table import Table
+
+
+@dataclass(frozen=True, repr=False)
+class VirtualHead:
+    """The norm scales between the heads, one number a position, are in neither circuit."""
+
+    model: Model
+    heads: tuple[Head, ...]
+
+    def __str__(self) -> str:
+        return " → ".join(map(str, self.heads))
+
+    def __repr__(self) -> str:
+        return f"VirtualHead({self})"
+
+    def ov(self) -> LowRank:
+        """W_OV^first ⋯ W_OV^last, [read d_model, written d_model]."""
+        return reduce(matmul, (head.ov() for head in self.heads))
+
+    def full_ov(self) -> LowRank:
+        """W_E W_OV^first ⋯ W_OV^last W_U, [source token, output token]."""
+        return self.heads[0].between_tokens(self.ov())
+
+    def pattern(self, text: Text, *, bos: bool = True) -> Float[Tensor, "batch query key"]:
+        """A^last ⋯ A^first."""
+        addresses = [f"pattern.{head}" for head in reversed(self.heads)]
+        run = self.model.run(text, keep=addresses, bos=bos)
+        return reduce(matmul, (run[address] for address in addresses))
+
+
+def virtual_head(model: Model, *heads: HeadLike) -> VirtualHead:
+    """Two or more heads, from the earliest layer to the latest."""
+    chain = tuple(model.head(head) for head in heads)
+    if len(chain) < 2 or any(first.layer >= second.layer for first, second in pairwise(chain)):
+        raise InputError(
+            "A virtual head takes two or more heads, each in a later layer than the one before; "
+            f"got {', '.join(map(str, chain)) or 'none'}."
+        )
+    return VirtualHead(model, chain)
+
+
+@result
+class VirtualHeadEffects(Result):
+    """Indexed [writer's layer, writer, reader's layer, reader]."""
+
+    values: Float[Tensor, "layer head layer head"]
+    n_tokens: int
+
+    def table(self) -> Table:
+        return pair_table("Virtual heads by effect", logit=self.values)
+
+    def summary(self, n_rows: int) -> list[Table]:
+        return [self.table().top(n_rows, "logit", by_size=True)]
+
+    def notes(self) -> list[str]:
+        return [
+            "What the reader adds directly to the true next token's centred logit by moving the "
+            f"writer's output: the mean over {self.n_tokens:,} tokens, patterns and scales frozen."
+        ]
+
+    def plot(self) -> go.Figure:
+        rows = self.table().top(20, "logit", by_size=True).rows
+        labels = [f"{writer} → {reader}" for writer, reader, _ in rows]
+        return figures.bars(labels, [row[2] for row in rows], "Virtual heads by effect", "logit")
+
+
+@torch.no_grad()
+def rank_virtual_heads(model: Model, text: Texts, *, bos: bool = True) -> VirtualHeadEffects:
+    """For each pair, the mean of (A^reader out^writer W_OV^reader) · W_U[:, next token]."""
+    n_layers, n_heads = len(model.layers), model.config.n_heads
+    sums, n_tokens = model.zeros(n_layers, n_heads, n_layers, n_heads), 0
+    for batch in track(model.batches(text, bos=bos), "Virtual heads"):
+        _add_effects(model, batch, sums)
+        n_tokens += len(batch.targets)
+    check_predicts(n_tokens)
+    return VirtualHeadEffects(values=sums / n_tokens, n_tokens=n_tokens)
+
+
+def _add_effects(model: Model, batch: Batch, sums: Float[Tensor, "layer head layer head"]) -> None:
+    n_layers, config = len(model.layers), model.config
+    check_patterns_fit(model, batch.ids.shape)
+    n_outputs = n_layers * config.n_heads * batch.ids.numel() * config.d_model
+    check_fits(n_outputs, "The heads' outputs", "Use a shorter text.")
+    hooks = Hooks()
+    patterns, scales, z = (hooks.record(s, model.layers) for s in ("pattern", "attn_scale", "z"))
+    final_scale = hooks.record("final_scale", [n_layers])
+    wanted = torch.zeros_like(model.forward(hooks)(batch.ids))
+    wanted[batch.predicts] = model.unembedding().columns(batch.targets).T
+    wanted /= final_scale[n_layers]
+
+    outputs: list[Tensor] = []
+    for layer in model.layers:
+        attention = model.attention(layer)
+        at_keys = patterns[layer].mT @ read_heads(wanted, attention.W_O.mT) / scales[layer][:, None]
+        reads = _per_head(at_keys, attention.W_V.mT)
+        for earlier, written in enumerate(outputs):
+            sums[earlier, :, layer] += written @ reads.T
+        outputs.append(_per_head(z[layer], attention.W_O))
+
+
+def _per_head(
+    x: Float[Tensor, "batch head pos d_head"], matrices: Float[Tensor, "head d_head d_model"]
+) -> Float[Tensor, "head everything_else"]:
+    return (x.transpose(0, 1).flatten(1, 2) @ matrices).flatten(1)
