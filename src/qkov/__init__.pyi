@@ -33,4 +33,5 @@ from .model.head import Head as Head
 from .model.hooks import SITES as SITES
 from .model.model import Model as Model
 from .model.run import Run as Run
+from .report.page import write_report as write_report
 from .text.corpus import Corpus as Corpus

@@ -107,4 +107,6 @@ def pair_table(title: str, **scores: Tensor) -> Table:
 def offset_notes(offset: int | None) -> list[str]:
     if offset is None:
         return []
-    return [f"Positions are rotary: QK holds at offset {offset}, query position minus key position."]
+    return [
+        f"Positions are rotary: QK holds at offset {offset}, query position minus key position."
+    ]

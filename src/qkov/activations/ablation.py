@@ -63,7 +63,9 @@ class JointAblation(_Ablation):
 
     def table(self) -> Table:
         row = (self.heads, self.loss, self.loss + self.change, self.change)
-        return Table.of_rows("Heads ablated together", ["heads", "before", "after", "change"], [row])
+        return Table.of_rows(
+            "Heads ablated together", ["heads", "before", "after", "change"], [row]
+        )
 
 
 @torch.no_grad()

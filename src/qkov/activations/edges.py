@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -93,7 +94,9 @@ class EdgeCuts(Result):
         measures = {"loss": (self.loss, self.loss_after)}
         measures |= {f"prefix matching of {h}": pair for h, pair in self.prefix_matching.items()}
         rows = [(name, before, after, after - before) for name, (before, after) in measures.items()]
-        return Table.of_rows(f"Cutting {self.edges}", ["measure", "before", "after", "change"], rows)
+        return Table.of_rows(
+            f"Cutting {self.edges}", ["measure", "before", "after", "change"], rows
+        )
 
     def notes(self) -> list[str]:
         loss = "the given text" if self.used_text else "the same samples"
@@ -105,7 +108,12 @@ class EdgeCuts(Result):
 
 @torch.no_grad()
 def cut_edges(
-    model: Model, edges: Sequence[Edge], text: Texts | None = None, *, seed: int = 0, bos: bool = True
+    model: Model,
+    edges: Edge | Sequence[Edge],
+    text: Texts | None = None,
+    *,
+    seed: int = 0,
+    bos: bool = True,
 ) -> EdgeCuts:
     """Cut edges such as ("4.11", "5.5", "K") together, and measure loss and prefix matching."""
     cuts = _parse(model, edges)
@@ -119,7 +127,9 @@ def cut_edges(
     check_predicts(n_tokens)
 
     readers = model.head_set([cut.readers[0] for cut in cuts])
-    before, after = (_prefix_matching(model, repeats, hooks_for(model, c), readers) for c in ([], cuts))
+    before, after = (
+        _prefix_matching(model, repeats, hooks_for(model, c), readers) for c in ([], cuts)
+    )
     return EdgeCuts(
         edges=", ".join(f"{w} → {c.readers[0]} ({c.kind})" for c in cuts for w in c.writers),
         loss=sums[0] / n_tokens,
@@ -149,7 +159,9 @@ class KeyCutter:
         return _score(self._repeats, patterns[reader.layer], reader)
 
 
-def _prefix_matching(model: Model, repeats: Repeats, hooks: Hooks, heads: list[Head]) -> list[float]:
+def _prefix_matching(
+    model: Model, repeats: Repeats, hooks: Hooks, heads: list[Head]
+) -> list[float]:
     patterns = hooks.record("pattern", {head.layer for head in heads})
     forward = model.forward(hooks)
     forward.layers(forward.embed(repeats.ids), 0, heads[-1].layer + 1)
@@ -160,16 +172,17 @@ def _score(repeats: Repeats, pattern: Float[Tensor, "sample head pos pos"], head
     return float(repeats.attention_after_copies(pattern, shift=1)[head.index])
 
 
-def _parse(model: Model, edges: Sequence[Edge]) -> list[Cut]:
+def _parse(model: Model, edges: Sequence[Any]) -> list[Cut]:
     writers: defaultdict[tuple[Head, str], list[HeadLike]] = defaultdict(list)
-    if len(edges) == 3 and edges[2] in list(KINDS):
-        edges = [edges]  # type: ignore[list-item]
-    for edge in edges or [None]:
+    is_one_edge = not edges or isinstance(edges[-1], str)
+    for edge in [edges] if is_one_edge else edges:
         if not isinstance(edge, tuple | list) or len(edge) != 3:
             raise InputError(f'An edge is written ("4.11", "5.5", "K"), got {edge!r}.')
         writer, reader, kind = model.head(edge[0]), model.head(edge[1]), edge[2]
         check_choice("The kind of edge", kind, KINDS)
         if reader.layer <= writer.layer:
-            raise InputError(f"There is no edge from {writer} to {reader}: the reader must be later.")
+            raise InputError(
+                f"There is no edge from {writer} to {reader}: the reader must be later."
+            )
         writers[reader, kind].append(writer)
     return [Cut(kind, model.head_set(heads), [reader]) for (reader, kind), heads in writers.items()]

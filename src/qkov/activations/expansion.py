@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-import plotly.graph_objects as go
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -13,16 +11,11 @@ from torch import Tensor
 from qkov.activations.frozen import BIAS, Frozen
 from qkov.activations.path_search import Path, search_paths
 from qkov.activations.path_sum import Expansion
-from qkov.errors import InputError, check_at_least, check_choice, check_index
+from qkov.errors import InputError, check_at_least, check_index
 from qkov.linalg.scores import centre
 from qkov.model.folding import fold_bias, fold_reader
-from qkov.model.head import head_name
 from qkov.model.model import Model
-from qkov.results import N_SHOWN, Result, frame_of, result
 from qkov.text.batch import Text
-from qkov.text.vocabulary import Token
-from qkov.views import figures
-from qkov.views.table import Table
 from qkov.views.tokens import quoted
 
 MAX_PATHS = 20_000

@@ -33,7 +33,9 @@ class Frozen:
         }
         forward = model.forward(hooks)
         x = forward.embed(ids[None])
-        self.final = (forward.resume(x, 0) if n_layers is None else forward.layers(x, 0, n_layers))[0]
+        self.final = (forward.resume(x, 0) if n_layers is None else forward.layers(x, 0, n_layers))[
+            0
+        ]
 
     def __call__(self, site: str, layer: int) -> Tensor:
         return self._recorded[site][layer][0]

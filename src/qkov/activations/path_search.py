@@ -72,7 +72,9 @@ def search_paths(
     return [p for p in paths if len(p.heads) == 1] + longer[:max_paths], remainder
 
 
-def _results_by_order(frozen: Frozen, n_layers: int) -> list[Float[Tensor, "_order head pos d_head"]]:
+def _results_by_order(
+    frozen: Frozen, n_layers: int
+) -> list[Float[Tensor, "_order head pos d_head"]]:
     """For each layer, the parts of its heads' results that came through 1, 2, … earlier heads."""
     model, config = frozen.model, frozen.model.config
     check_fits(
@@ -137,14 +139,9 @@ class _Step:
         tails, heads, sources = is_listed.nonzero().unbind(1)
         carried = self._values[sources, heads] @ self._reads[tails, heads, :, None]
         by_position = self._attended(tails, heads) * carried[..., 0]
-        rows = zip(
-            sources.tolist(),
-            self._longer(tails, heads),
-            self._from_sources[is_listed].tolist(),
-            by_position,
-            strict=True,
-        )
-        return [Path(self._names[source], *rest) for source, *rest in rows]
+        names = [self._names[source] for source in sources.tolist()]
+        values = self._from_sources[is_listed].tolist()
+        return list(map(Path, names, self._longer(tails, heads), values, by_position))
 
     def extend_tails(self, n_longer: int, remainder: Tensor) -> _Tails:
         if self._layer == 0:
@@ -191,7 +188,9 @@ def _first_and_largest(sizes: Float[Tensor, "tail *rest"], n: int) -> Bool[Tenso
 
 
 def _by_head(
-    rows: Float[Tensor, "n inner"], heads: Int[Tensor, " n"], matrices: Float[Tensor, "head inner out"]
+    rows: Float[Tensor, "n inner"],
+    heads: Int[Tensor, " n"],
+    matrices: Float[Tensor, "head inner out"],
 ) -> Float[Tensor, "n out"]:
     """Each row times its own head's matrix, without a copy of that matrix for each row."""
     products = rows.new_empty(len(rows), matrices.shape[2])

@@ -6,20 +6,15 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Literal
 
 import plotly.graph_objects as go
-import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from qkov.activations.frozen import BIAS, Frozen
-from qkov.activations.path_search import Path, search_paths
-from qkov.errors import InputError, check_at_least, check_choice, check_index
-from qkov.linalg.scores import centre
-from qkov.model.folding import fold_bias, fold_reader
+from qkov.activations.frozen import BIAS
+from qkov.activations.path_search import Path
+from qkov.errors import check_choice
 from qkov.model.head import head_name
-from qkov.model.model import Model
 from qkov.results import N_SHOWN, Result, frame_of, result
-from qkov.text.batch import Text
-from qkov.text.vocabulary import Token
+from qkov.text.token import Token
 from qkov.views import figures
 from qkov.views.table import Table
 from qkov.views.tokens import quoted
@@ -87,7 +82,7 @@ class Expansion(Result):
     def notes(self) -> list[str]:
         notes = [
             f"The terms sum to the real value, {self.total:.3f}. Attention patterns and norm "
-            "scales are frozen, an MLP's output is a source, and order counts heads after the source."
+            "scales are frozen, an MLP's output is a source, and order counts the heads after it."
         ]
         if self.remainder.any():
             notes.append(

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
@@ -13,7 +16,7 @@ from qkov.model.head import HeadLike, head_name, parse_head
 from qkov.model.model import Model
 from qkov.results import Result, result
 from qkov.text.batch import Text
-from qkov.text.vocabulary import Token
+from qkov.text.token import Token
 from qkov.views import figures
 from qkov.views.table import Table
 
@@ -35,16 +38,7 @@ class AttentionPatterns(Result):
 
     def table(self) -> Table:
         names = ["head", "query", "token", "key", "attends_to", "attention", "weighted_key"]
-        rows = []
-        for head in self.heads:
-            attention, keys = self.patterns[head].max(1)
-            weighted_keys = (self.patterns[head] * self.value_norms[head]).argmax(1)
-            numbers = (t.tolist() for t in (keys, attention, weighted_keys, self.logit_effect[head]))
-            rows += [
-                (head_name(*head), i, self.tokens[i], key, self.tokens[key], share, weighted)
-                + (self.tokens[i + 1] if i + 1 < len(self.tokens) else None, effect)
-                for i, (key, share, weighted, effect) in enumerate(zip(*numbers, strict=True))
-            ]
+        rows = [row for head in self.heads for row in self._rows(head)]
         return Table.of_rows("Attention", [*names, "next", "logit_effect"], rows)
 
     def summary(self, n_rows: int) -> list[Table]:
@@ -69,10 +63,29 @@ class AttentionPatterns(Result):
             (0.0, float(pattern.max()) or 1.0),
         )
 
+    def _rows(self, head: tuple[int, int]) -> Iterable[tuple[Any, ...]]:
+        attention, keys = (t.tolist() for t in self.patterns[head].max(1))
+        return zip(
+            [head_name(*head)] * len(keys),
+            range(len(keys)),
+            self.tokens,
+            keys,
+            [self.tokens[key] for key in keys],
+            attention,
+            (self.patterns[head] * self.value_norms[head]).argmax(1).tolist(),
+            [*self.tokens[1:], None],
+            self.logit_effect[head].tolist(),
+            strict=True,
+        )
+
 
 @torch.no_grad()
 def attention_patterns(
-    model: Model, text: Text, heads: HeadLike | list[HeadLike] | None = None, *, bos: bool = True
+    model: Model,
+    text: Text,
+    heads: HeadLike | Sequence[HeadLike] | None = None,
+    *,
+    bos: bool = True,
 ) -> AttentionPatterns:
     """Patterns, value norms and z W_O W_U[:, next token] / σ_final of every head, on one text.
 
@@ -85,7 +98,11 @@ def attention_patterns(
     next_tokens = next_tokens / frozen("final_scale", len(model.layers))
     next_tokens[-1] = 0
     shape = (len(model.layers), model.config.n_heads, len(ids))
-    patterns, norms, effects = model.zeros(*shape, len(ids)), model.zeros(*shape), model.zeros(*shape)
+    patterns, norms, effects = (
+        model.zeros(*shape, len(ids)),
+        model.zeros(*shape),
+        model.zeros(*shape),
+    )
     for layer in model.layers:
         patterns[layer] = frozen("pattern", layer)
         norms[layer] = frozen("v", layer).norm(dim=2)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.repeats import N_SAMPLES, Repeats, repeated_tokens
+from qkov.circuits.copying import CopyingScores
 from qkov.errors import InputError, check_choice
 from qkov.linalg.products import linear
 from qkov.linalg.scores import ratio
@@ -36,9 +39,15 @@ class Probes(Result):
     repeats: Repeats
     seed: int
     used_text: bool
+    ov_positivity: Float[Tensor, "layer head"] | None = None
+
+    def beside(self, copying: CopyingScores) -> Probes:
+        """With a further column, for the copying that the weights predict."""
+        return replace(self, ov_positivity=copying.values)
 
     def table(self) -> Table:
-        return head_table("Head probes", **{name: getattr(self, name) for name in SCORES})
+        scores = {name: getattr(self, name) for name in (*SCORES, "ov_positivity")}
+        return head_table("Heads", **{name: s for name, s in scores.items() if s is not None})
 
     def summary(self, n_rows: int) -> list[Table]:
         """The heads that score highest on any of the three attention patterns."""
@@ -107,7 +116,9 @@ def probe_heads(
     )
 
 
-def _to_previous(pattern: Float[Tensor, "batch head pos pos"]) -> Float[Tensor, "batch head from_2"]:
+def _to_previous(
+    pattern: Float[Tensor, "batch head pos pos"],
+) -> Float[Tensor, "batch head from_2"]:
     return pattern.diagonal(-1, 2, 3)[..., 1:]
 
 

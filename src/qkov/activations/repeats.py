@@ -73,7 +73,9 @@ def repeated_tokens(
             f"{room + 1} and {len(pool)}."
         )
     generator = seeded(seed)
-    draws = [pool[torch.randperm(len(pool), generator=generator)[:period]] for _ in range(n_samples)]
+    draws = [
+        pool[torch.randperm(len(pool), generator=generator)[:period]] for _ in range(n_samples)
+    ]
     start = torch.full((n_samples, 1), model.vocabulary.resting_id)
     ids = torch.cat([start, torch.stack(draws).repeat(1, n_repeats)], dim=1)
     return Repeats(ids.to(model.device), period, n_repeats, seed)

@@ -19,7 +19,7 @@ from qkov.model.model import Model
 from qkov.model.rotary import rotate
 from qkov.results import N_SHOWN, Result, result
 from qkov.text.batch import Text
-from qkov.text.vocabulary import Token
+from qkov.text.token import Token
 from qkov.views import figures
 from qkov.views.table import Table
 from qkov.views.tokens import quoted
@@ -131,7 +131,7 @@ def expand_score(
     relative: bool = False,
     bos: bool = True,
 ) -> ScoreExpansion:
-    """scale · Σ_ab q_a R(query − key) k_bᵀ, over the sources a and b of the stream at each position.
+    """scale · Σ_ab q_a R(query − key) k_bᵀ, over the stream's sources a and b at each position.
 
     The key is by default the one that the head attends to most, apart from position 0. `relative`
     subtracts from each term its mean over the other keys from 1 to `query`.
@@ -152,7 +152,9 @@ def expand_score(
         key = int(scores[1:].argmax()) + 1 if query else 0
     others = positions[1:][positions[1:] != key]
     if relative and not len(others):
-        raise InputError(f"A relative score needs another key from 1 to {query}, and there is none.")
+        raise InputError(
+            f"A relative score needs another key from 1 to {query}, and there is none."
+        )
 
     names, queries, keys = _split_by_source(frozen, of)
     queries = of.scale * rotate(queries[:, -1], positions[-1:], frequencies)
@@ -182,7 +184,9 @@ def _split_by_source(
     parts = torch.cat([linear(sources, W_QK), *_read_from_heads(frozen, head.layer, W_QK)])
     parts /= frozen("attn_scale", head.layer)
     parts[names.index(BIAS)] += torch.cat([attention.b_Q[i], attention.b_K[i]])
-    names += [head_name(layer, h) for layer in range(head.layer) for h in range(head.config.n_heads)]
+    names += [
+        head_name(layer, h) for layer in range(head.layer) for h in range(head.config.n_heads)
+    ]
 
     W_pos = head.weights.embedding().W_pos
     if head.config.positions == "shortformer" and W_pos is not None:

@@ -49,7 +49,9 @@ def sweep_heads(
             heads = slice(first, min(first + at_once, n_heads))
             is_swapped = torch.eye(n_heads, dtype=torch.bool, device=z.device)[heads]
             variants = torch.where(is_swapped[:, None, :, None, None], new, z)
-            hooks = _rerun_hooks(base, model.layers[layer + 1 :], len(variants), first_position, frozen)
+            hooks = _rerun_hooks(
+                base, model.layers[layer + 1 :], len(variants), first_position, frozen
+            )
             hooks.freeze("z", {layer: variants.flatten(0, 1)})
             stream = base.sites["resid"][layer][:, first_position:].repeat(len(variants), 1, 1)
             final = model.forward(hooks, first_position).resume(stream, layer)

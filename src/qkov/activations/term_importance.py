@@ -66,7 +66,7 @@ class TermImportance(Result):
             f"Means over {self.n_tokens:,} predicted tokens. The model's own loss is "
             f"{self.loss:.3f}, and a uniform guess gives {self.uniform_loss:.3f}.",
             "Orders count heads' OV circuits, also through MLPs. Patterns are frozen, and norms and "
-            "MLPs recomputed. A cut hides all heads' outputs from every query, or from every key.",
+            "MLPs recomputed. A cut hides all heads' outputs from all queries, or all keys.",
         ]
 
     def plot(self) -> go.Figure:

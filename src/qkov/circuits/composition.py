@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from qkov.errors import check_choice
@@ -14,7 +14,6 @@ from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
 from qkov.linalg.scores import ratio
 from qkov.model.folding import FoldedAttention
-from qkov.model.head import head_name
 from qkov.model.model import Model
 from qkov.progress import track
 from qkov.results import Result, offset_notes, pair_table, reader_is_later, result

@@ -25,6 +25,25 @@ from qkov.views.table import Table
 
 
 @result
+class Spectrum(Result):
+    head: str
+    eigenvalues: Complex[Tensor, " d_head"]
+
+    def table(self) -> Table:
+        values = self.eigenvalues
+        parts = {"real": values.real, "imaginary": values.imag, "modulus": values.abs()}
+        return Table(f"OV spectrum of {self.head}", {n: p.tolist() for n, p in parts.items()})
+
+    def notes(self) -> list[str]:
+        return [
+            f"Eigenvalues of W_E W_OV W_U. Σλ/Σ|λ| is {float(positivity(self.eigenvalues)):.3f}."
+        ]
+
+    def plot(self) -> go.Figure:
+        return figures.spectrum(self.eigenvalues, self.table().title)
+
+
+@result
 class CopyingScores(Result):
     values: Float[Tensor, "layer head"]
     eigenvalues: Complex[Tensor, "layer head d_head"]
@@ -45,8 +64,11 @@ class CopyingScores(Result):
         """The score of every head, or the spectrum of one."""
         if head is None:
             return figures.head_map(self.values, "OV positivity", (-1.0, 1.0))
+        return self.spectrum(head).plot()
+
+    def spectrum(self, head: HeadLike) -> Spectrum:
         at = parse_head(head, *self.values.shape)
-        return figures.spectrum(self.eigenvalues[at], f"OV spectrum of {head_name(*at)}")
+        return Spectrum(head=head_name(*at), eigenvalues=self.eigenvalues[at])
 
 
 @torch.no_grad()

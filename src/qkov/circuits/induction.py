@@ -75,7 +75,9 @@ def induction_test(
     feeder = model.head(previous)
     later_layers = model.layers[feeder.layer + 1 :]
     if not later_layers:
-        raise InputError(f"{feeder} is in the last layer, so no head reads it. Pick an earlier one.")
+        raise InputError(
+            f"{feeder} is in the last layer, so no head reads it. Pick an earlier one."
+        )
     W_E, W_O = model.weights.embedding().W_E, feeder.W_O
     moved = feeder.W_V.T @ round_trip(model, lambda block: W_E[block].T)  # [d_head, d_model]
     qk = model.zeros(model.config.n_layers, model.config.n_heads)

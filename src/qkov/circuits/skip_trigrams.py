@@ -19,7 +19,8 @@ from qkov.model.head import Head, HeadLike
 from qkov.model.model import Model
 from qkov.results import Result, offset_notes, result
 from qkov.text.batch import Text, token_ids
-from qkov.text.vocabulary import Token, Vocabulary
+from qkov.text.token import Token
+from qkov.text.vocabulary import Vocabulary
 from qkov.views.table import Table
 
 FREQUENCY_POWER = 0.1  # the paper's, which it calls arbitrary
@@ -117,14 +118,21 @@ class SkipTrigramTables:
         self._start = self._embed(torch.tensor([model.vocabulary.resting_id]))
 
     def of_layer(
-        self, heads: Sequence[Head], n_sources: int, k: int, offset: int, sources: Text | None = None
+        self,
+        heads: Sequence[Head],
+        n_sources: int,
+        k: int,
+        offset: int,
+        sources: Text | None = None,
     ) -> Iterator[SkipTrigrams]:
         check_at_least("The number of sources", n_sources, 1)
         check_at_least("k", k, 1)
         model, k = self._model, min(k, len(self._ids))
         attention = model.attention(heads[0].layer)
         W_Q = attention.W_Q_at(offset)
-        ids = self._ids if sources is None else token_ids(sources, model.vocabulary).to(model.device)
+        ids = (
+            self._ids if sources is None else token_ids(sources, model.vocabulary).to(model.device)
+        )
         x = self._tokens if sources is None else self._embed(ids)
         for head in heads:
             W_K, W_V, W_O = (W[head.index] for W in (attention.W_K, attention.W_V, attention.W_O))

@@ -15,7 +15,7 @@ from qkov.model.head import HeadLike
 from qkov.model.model import Model
 from qkov.results import Result, offset_notes, result
 from qkov.text.batch import Text, token_ids
-from qkov.text.vocabulary import Token
+from qkov.text.token import Token
 from qkov.views.table import Table
 
 _N_DEFAULT_ROWS = 20
@@ -93,7 +93,7 @@ def circuit_rows(
     largest: bool = True,
     corpus: FrequencySource = None,
 ) -> TokenTable:
-    """The top k of `head.full_ov()` or `head.full_qk(offset)`, in the row of each token of `text`."""
+    """The top k of `head.full_ov()` or `head.full_qk(offset)`, for each token of `text`."""
     check_choice("The circuit", kind, ("OV", "QK"))
     of, ids = model.head(head), _row_ids(model, text, corpus)
     if kind == "OV":

@@ -17,7 +17,8 @@ from qkov.model.folding import fold_reader, fold_writer
 from qkov.model.head import HeadLike
 from qkov.model.model import Model
 from qkov.results import Result, result
-from qkov.text.vocabulary import Token, Vocabulary
+from qkov.text.token import Token
+from qkov.text.vocabulary import Vocabulary
 from qkov.views.table import Table
 
 _MLP = re.compile(r"mlp[. ]?(\d{1,9})(\.gate)?")
@@ -53,7 +54,7 @@ class VirtualWeights(Result):
 
     def notes(self) -> list[str]:
         return [
-            f"The matrix is {list(self.matrix.shape)}, with the reader's norm folded in but for its "
+            f"The matrix is {list(self.matrix.shape)}, with the reader's norm folded in, less its "
             f"scale. ‖W_out W_in‖ / (‖W_out‖ ‖W_in‖) is {self.score:.4f}; random matrices give "
             f"{self.baseline:.4f}.",
             "Tokens and neurons mean something one by one. A head's dimensions do not.",

@@ -7,7 +7,7 @@ from torch import Tensor
 # torch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
 _HAS_ONEDNN = (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 # oneDNN compiles a kernel for each new shape, which a small product does not repay.

@@ -12,7 +12,10 @@ def read_config(settings: Settings) -> Config:
     def size(key: str, alias: str, default: int) -> int:
         return settings.get(alias, settings.get(key, default))
 
-    n_layers, n_heads = size("n_layer", "num_hidden_layers", 12), size("n_head", "num_attention_heads", 12)
+    n_layers, n_heads = (
+        size("n_layer", "num_hidden_layers", 12),
+        size("n_head", "num_attention_heads", 12),
+    )
     d_model = size("n_embd", "hidden_size", 768)
     d_head = settings.head_size(d_model, n_heads)
     scale = d_head**-0.5 if settings.get("scale_attn_weights", True) else 1.0
@@ -38,7 +41,9 @@ def read_weights(config: Config, settings: Settings, tensors: Tensors) -> Stored
     d, heads, take = config.d_model, (config.n_heads, config.d_head), tensors.take
 
     def attention(at: str) -> Attention:
-        W_Q, W_K, W_V = take(f"{at}.attn.c_attn.weight", d, 3 * d).view(d, 3, *heads).permute(1, 2, 0, 3)
+        W_Q, W_K, W_V = (
+            take(f"{at}.attn.c_attn.weight", d, 3 * d).view(d, 3, *heads).permute(1, 2, 0, 3)
+        )
         b_Q, b_K, b_V = take(f"{at}.attn.c_attn.bias", 3 * d).view(3, *heads)
         return Attention(
             **tensors.norm(f"{at}.ln_1", config),

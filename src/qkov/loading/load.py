@@ -36,6 +36,7 @@ def load(
     id, a folder or a tokenizer object, to use in place of the model's own.
     """
     working_dtype = _working_dtype(dtype)
+    own_files: Files | None
     if isinstance(source, str | os.PathLike):
         files = locate(source, revision)
         settings = _read_settings(files)

@@ -53,9 +53,10 @@ class Settings:
             value = float(value)
         if type(value) is not type(default):
             raise LoadError(f"The config's {key} must be {type(default).__name__}, got {value!r}.")
-        if type(value) in (int, float) and not (value > 0 or (value == 0 and "layer" in key)):
+        may_be_zero = key in ("n_layer", "num_hidden_layers") or isinstance(value, bool)
+        if isinstance(value, int | float) and not (value > 0 or (value == 0 and may_be_zero)):
             raise LoadError(f"The config's {key} must be positive, got {value!r}.")
-        return value  # type: ignore[no-any-return]
+        return value
 
     def refuse_other_maths(self) -> None:
         for key in _MUST_BE_UNSET:
@@ -89,7 +90,9 @@ class Settings:
 
     def _unsupported(self, key: str, cure: str = "") -> UnsupportedError:
         value = f"{self.values[key]!r:.80}"
-        return UnsupportedError(f"qkov does not implement the config's {key}={value}. {cure}".strip())
+        return UnsupportedError(
+            f"qkov does not implement the config's {key}={value}. {cure}".strip()
+        )
 
 
 class Rotary(Settings):
@@ -121,7 +124,7 @@ class Rotary(Settings):
     def _llama3_unscaled_share(
         self, frequencies: Float[Tensor, " pair"], n_ctx: int
     ) -> Float[Tensor, " pair"]:
-        """1 for pairs that turn often within the original context, 0 for slow ones, a ramp between."""
+        """1 for pairs that turn often in the original context, ramping to 0 for slow ones."""
         turns = self.get("original_max_position_embeddings", n_ctx) * frequencies / (2 * math.pi)
         few, many = self.get("low_freq_factor", 1.0), self.get("high_freq_factor", 1.0)
         return ((turns - few) / (many - few)).clamp(0, 1)

@@ -86,10 +86,12 @@ class Model:
 
     def head_set(self, heads: HeadLike | Iterable[HeadLike]) -> list[Head]:
         """One head or several, in order and without repeats."""
-        match heads:
-            case str() | Head() | [Integral(), Integral()]:
-                heads = [heads]  # type: ignore[list-item]
-        found = {self.head(head) for head in heads}  # type: ignore[arg-type, union-attr]
+        listed: list[Any] = [heads]
+        if isinstance(heads, Iterable) and not isinstance(heads, str):
+            listed = list(heads)
+        if listed and isinstance(listed[0], Integral):
+            listed = [listed]
+        found = {self.head(head) for head in listed}
         if not found:
             raise InputError('Name at least one head, such as "5.5".')
         return sorted(found, key=lambda head: (head.layer, head.index))
@@ -135,7 +137,7 @@ class Model:
     def batches(self, text: Texts, *, bos: bool = True, split: bool = False) -> Iterator[Batch]:
         """Any amount of text, about a thousand tokens at a time.
 
-        Files are cut into windows. Other text that overflows the context is an error unless `split`.
+        Files are cut into windows. Other text that overflows is an error, unless `split`.
         """
         n_ctx = self.config.n_ctx
         if isinstance(text, Corpus | os.PathLike):

@@ -99,7 +99,9 @@ class Run:
     @cached_property
     def logits(self) -> Float[Tensor, "batch pos vocab"]:
         check_fits(
-            self.ids.numel() * self._forward.config.d_vocab, "The logits", "Run fewer texts at once."
+            self.ids.numel() * self._forward.config.d_vocab,
+            "The logits",
+            "Run fewer texts at once.",
         )
         return self._forward.unembed(self._final)
 
@@ -132,7 +134,7 @@ def _addresses(keep: Address | Iterable[Address]) -> Iterable[Address]:
     match keep:
         case str() | (str(), int(), *_):
             return [keep]  # type: ignore[list-item]
-    return keep  # type: ignore[return-value]
+    return keep
 
 
 def _editor(change: Edit, head: int | None, address: Address) -> Hook:

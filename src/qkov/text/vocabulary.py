@@ -14,17 +14,12 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from qkov.errors import InputError
+from qkov.text.token import Token
 
 # Byte-level BPE spells the printable bytes as themselves, and the rest as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=0x100))
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
-
-
-class Token(str):
-    """A token's text. Displays quote it, so that its spaces show."""
-
-    __slots__ = ()
 
 
 class Vocabulary:

@@ -73,7 +73,7 @@ def bars(labels: Sequence[str], values: Sequence[float], title: str, unit: str) 
 
 
 def spectrum(eigenvalues: Complex[Tensor, " n"], title: str) -> go.Figure:
-    """The paper's polar plot: angle is the eigenvalue's phase, radius its modulus on a log scale."""
+    """The paper's polar plot: each eigenvalue's phase, and its modulus on a log scale."""
     trace = go.Scatterpolar(
         **polar_points(eigenvalues),
         mode="markers",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rich import box
+from rich.columns import Columns
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -49,7 +50,7 @@ class Table:
             is_numeric = any(type(cell) in (int, float) for cell in cells)
             table.add_column(Text(name), justify="right" if is_numeric else "left", overflow="fold")
         for row in self.rows:
-            table.add_row(*(Text(shown(cell)) for cell in row))
+            table.add_row(*map(_rich_cell, row))
         return [Text(printable(self.title), style="bold"), table]
 
     def to_html(self) -> str:
@@ -63,3 +64,10 @@ class Table:
             f"<thead>{line('th', self.columns)}</thead>"
             f"<tbody>{''.join(line('td', row) for row in self.rows)}</tbody></table>"
         )
+
+
+def _rich_cell(cell: object) -> Text | Columns:
+    """A list of tokens wraps between tokens, and not at the spaces inside them."""
+    if isinstance(cell, list) and cell and isinstance(cell[0], str):
+        return Columns([Text(shown(item), overflow="fold") for item in cell])
+    return Text(shown(cell))

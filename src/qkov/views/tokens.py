@@ -2,7 +2,7 @@
 
 import html
 
-from qkov.text.vocabulary import Token
+from qkov.text.token import Token
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,1 @@
+"""The command line: parse, call the library, print. torch loads only once a command runs."""

@@ -1,0 +1,65 @@
+"""Results to standard output; progress and errors to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import length_hint
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from qkov.progress import shown_by
+
+if TYPE_CHECKING:
+    from qkov.results import Result
+
+_PIPE_WIDTH = 200
+
+
+def show(results: "list[Result]", as_json: bool, n_rows: int) -> None:
+    if as_json:
+        content = [result.to_dict() for result in results]
+        print(json.dumps(content[0] if len(content) == 1 else content))
+        return
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    for i, result in enumerate(results):
+        console.line(min(i, 1))
+        console.print(result.to_rich(n_rows))
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """Bars on a terminal, and elsewhere a line for each stage."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        with shown_by(partial(_announce, set())):
+            yield
+        return
+    bars = Progress(console=console, transient=True, redirect_stdout=False)
+
+    def draw(steps: Iterable[Any], description: str) -> Iterator[Any]:
+        task = bars.add_task(description, total=length_hint(steps) or None)
+        bars.start()
+        for step in steps:
+            yield step
+            bars.advance(task)
+        bars.remove_task(task)
+        if not bars.tasks:
+            bars.stop()
+
+    try:
+        with shown_by(draw):
+            yield
+    finally:
+        bars.stop()
+
+
+def _announce(announced: set[str], steps: Iterable[Any], description: str) -> Iterator[Any]:
+    for step in steps:  # only once there is work, so that bad input gets its message alone
+        if description not in announced:
+            announced.add(description)
+            print(f"{description}...", file=sys.stderr, flush=True)
+        yield step
