@@ -59,14 +59,18 @@ class Probes(Result):
         previous = " Previous-token attention is measured on the given text." * self.used_text
         return [
             f"Measured on {self.repeats.describe()}.{previous}",
-            "The first three are shares of attention. Copying runs from −1 to 1, where all of a "
+            "Attention scores are shares. Measured copying runs from −1 to 1, where all of a "
             "head's boost to the sample's tokens goes to those that it attends to.",
         ]
 
     def plot(self, score: str = "prefix_matching") -> go.Figure:
         check_choice("The score", score, SCORES)
-        lowest = -1.0 if score == "copying" else 0.0
-        return figures.head_map(getattr(self, score), SCORES[score], (lowest, 1.0))
+        values = getattr(self, score)
+        # Copying has no neutral point: an indifferent head is near −1.
+        limits = (
+            (-1.0, max([-0.9, *values.flatten().tolist()])) if score == "copying" else (0.0, 1.0)
+        )
+        return figures.head_map(values, SCORES[score], limits)
 
 
 @torch.no_grad()

@@ -65,7 +65,7 @@ class TermImportance(Result):
         return [
             f"Means over {self.n_tokens:,} predicted tokens. The model's own loss is "
             f"{self.loss:.3f}, and a uniform guess gives {self.uniform_loss:.3f}.",
-            "Orders count heads' OV circuits, also through MLPs. Patterns are frozen, and norms and "
+            "Orders count OV circuits, also through MLPs. Patterns are frozen, and norms and "
             "MLPs recomputed. A cut hides all heads' outputs from all queries, or all keys.",
         ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import plotly.graph_objects as go
@@ -14,6 +15,7 @@ from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
 from qkov.linalg.scores import ratio
 from qkov.model.folding import FoldedAttention
+from qkov.model.head import HeadLike, parse_head
 from qkov.model.model import Model
 from qkov.progress import track
 from qkov.results import Result, offset_notes, pair_table, reader_is_later, result
@@ -51,9 +53,18 @@ class CompositionScores(Result):
             *offset_notes(self.offset),
         ]
 
-    def plot(self, n_edges: int = 40) -> go.Figure:
+    def plot(
+        self, n_edges: int = 40, marked: Sequence[tuple[HeadLike, HeadLike]] = ()
+    ) -> go.Figure:
+        """The strongest edges, and in another colour the `marked` pairs of writer and reader."""
+        sizes = self.values.shape[:2]
+        pairs = [
+            (*parse_head(writer, *sizes), *parse_head(reader, *sizes)) for writer, reader in marked
+        ]
         at = "" if self.offset is None else f" at offset {self.offset}"
-        return figures.composition_graph(self.excess, f"{self.kind}-composition{at}", n_edges)
+        return figures.composition_graph(
+            self.excess, f"{self.kind}-composition{at}", n_edges, pairs
+        )
 
 
 @torch.no_grad()

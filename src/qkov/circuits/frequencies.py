@@ -16,7 +16,8 @@ from qkov.text.corpus import Documents, documents
 from qkov.text.vocabulary import Vocabulary
 
 _NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
-_ZIPF_SHIFT = 3  # p ∝ 1 / (rank + shift)
+# p ∝ 1 / (rank + shift). The first ids are letters and pairs of them, which seldom stand alone.
+_ZIPF_SHIFT = 1000
 _MERGE_DECAY = 1.3  # a merge's count falls about as this power of its rank
 _N_EARLY_MERGES = 1000  # too common to be used up, and too few for the power law to fit
 _BLOCK = 4096
@@ -97,7 +98,7 @@ def _are_stepping_stones(vocabulary: Vocabulary) -> Bool[Tensor, " vocab"]:
     """Tokens such as " tremend", whose occurrences nearly all went on to a later merge."""
     made, first, second = vocabulary.merges().unbind(1)
     counts = torch.full([vocabulary.size], torch.inf)
-    counts[made] = (torch.arange(len(made)) + _ZIPF_SHIFT) ** -_MERGE_DECAY
+    counts[made] = (torch.arange(len(made)) + 1) ** -_MERGE_DECAY
     used = torch.zeros_like(counts).index_add_(0, first, counts[made])
     is_used_up = used.index_add_(0, second, counts[made]) > 0.95 * counts
     is_used_up[made[:_N_EARLY_MERGES]] = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 import torch
@@ -19,6 +20,7 @@ from qkov.text.token import Token
 from qkov.views.table import Table
 
 _N_DEFAULT_ROWS = 20
+_WORD = re.compile(r" \w{4,}")
 
 
 @result
@@ -63,7 +65,8 @@ def bigrams(
     An entry is norm(W_E[token]) W_U + b_U, centred over the vocabulary: the logit that the model
     would give with no layers and no positions.
     """
-    ids = _row_ids(model, text, corpus)
+    frequencies = token_frequencies(model, corpus)
+    ids, columns = _row_ids(model, text, frequencies), frequencies.most_common()
     forward = model.forward()
     embedded = model.weights.embedding().W_E[ids][None]
     logits = centre(forward.unembed(forward.resume(embedded, model.config.n_layers))[0])
@@ -78,7 +81,10 @@ def bigrams(
             "Only a zero-layer model holds real bigram statistics. "
             "Here the direct path holds what the other paths leave over."
         )
-    return _largest(model, ids, logits, k, "Direct path", ("token", "next", "logit"), notes)
+    notes.append(frequencies.describe(len(columns)))
+    return _largest(
+        model, ids, columns, logits, k, "Direct path", ("token", "next", "logit"), notes
+    )
 
 
 @torch.no_grad()
@@ -104,6 +110,7 @@ def circuit_rows(
     return _largest(
         model,
         ids,
+        model.vocabulary.named.nonzero()[:, 0],
         circuit[ids].dense(),
         k,
         f"Full {kind} circuit of {of}",
@@ -120,13 +127,14 @@ def _row_ids(model: Model, text: Text | None, corpus: FrequencySource) -> Int[Te
         check_fits(len(ids) * model.config.d_vocab, "These rows", "Give fewer tokens at once.")
         return ids
     common = token_frequencies(model, corpus).most_common(2000).tolist()
-    words = [i for i in common if len(model.vocabulary.token(i).strip()) > 3]
+    words = [i for i in common if _WORD.fullmatch(model.vocabulary.token(i))]
     return torch.tensor((words or common)[:_N_DEFAULT_ROWS])
 
 
 def _largest(
     model: Model,
     row_ids: Int[Tensor, " row"],
+    columns: Int[Tensor, " column"],
     rows: Float[Tensor, "row vocab"],
     k: int,
     title: str,
@@ -136,9 +144,8 @@ def _largest(
     offset: int | None = None,
 ) -> TokenTable:
     check_at_least("k", k, 1)
-    named = model.vocabulary.named.nonzero()[:, 0]
-    values, places = rows[:, named].topk(min(k, len(named)), largest=largest)
-    ids = named[places.cpu()]
+    values, places = rows[:, columns].topk(min(k, len(columns)), largest=largest)
+    ids = columns[places.cpu()]
     return TokenTable(
         title=title,
         names=names,

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from qkov.results import Result
 
 Tokens = Annotated[str | None, Argument(help="Look up each token of this text, or common ones.")]
+AllTokens = Annotated[
+    bool, Option("--all-tokens", help="Keep unreadable, untrained and unseen tokens too.")
+]
 Sources = Annotated[str | None, Option(help="Use the tokens of this text as the sources.")]
 
 
@@ -84,7 +87,7 @@ def composition(
     offset: Offset = 0,
 ) -> "list[Result]":
     """Score how much each head reads of each earlier one."""
-    kinds: list[Any] = list(kind.upper()) or [kind]
+    kinds: list[Any] = list(kind.upper()) if re.fullmatch("[QKV]+", kind.upper()) else [kind]
     return [qkov.composition_scores(model, each, offset=offset) for each in kinds]
 
 
@@ -105,9 +108,11 @@ def bigrams(
     k: K = 10,
     corpus: CorpusOption = None,
     field: Field = "text",
+    all_tokens: AllTokens = False,
 ) -> "Result":
     """List what the direct path predicts after a token."""
-    return qkov.bigrams(model, text, k=k, corpus=corpus_of(corpus, field))
+    frequencies = qkov.token_frequencies(model, corpus_of(corpus, field), keep_all=all_tokens)
+    return qkov.bigrams(model, text, k=k, corpus=frequencies)
 
 
 @command("circuit")
@@ -136,9 +141,7 @@ def skip_trigrams(
     corpus: CorpusOption = None,
     field: Field = "text",
     vocab_limit: VocabLimit = None,
-    all_tokens: Annotated[
-        bool, Option("--all-tokens", help="Keep unreadable, untrained and unseen tokens too.")
-    ] = False,
+    all_tokens: AllTokens = False,
 ) -> "Result":
     """List a head's strongest [source] ... [destination] -> [out] patterns."""
     return qkov.skip_trigrams(

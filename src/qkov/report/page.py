@@ -60,7 +60,9 @@ def _render(found: Survey, topics: dict[str, list[str]]) -> str:
         figures |= {"positivity": heads.copying.plot(), "self-copying": heads.self_copying.plot()}
         figures["spectrum"] = heads.copying.plot(first)
         if heads.induction_test:
-            figures |= {f"{kind}-composition": s.plot() for kind, s in heads.composition.items()}
+            feeds = [(feed.writer, head) for head, feed in heads.induction_heads.items() if feed]
+            for kind, scores in heads.composition.items():
+                figures[f"{kind}-composition"] = scores.plot(marked=feeds if kind == "K" else [])
             figures["induction"] = heads.induction_test.plot(heads.probes.prefix_matching)
     data["figures"] = {name: figure.to_plotly_json() for name, figure in figures.items()}
     return environment.get_template("report.html").render(

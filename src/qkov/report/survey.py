@@ -24,7 +24,7 @@ from qkov.model.model import Model
 from qkov.progress import track
 
 ROLE_THRESHOLD = 0.4  # the share of its attention that earns a head the name of a pattern
-_TABLE_OPERATIONS = 2e12  # for all skip-trigram tables together: seconds on a laptop
+_TABLE_OPERATIONS = 1.3e12  # for all skip-trigram tables together: seconds on a laptop
 _N_SOURCES, _N_PER_SOURCE = 15, 6
 
 

@@ -80,12 +80,15 @@ def _files(path: Path) -> list[Path]:
 
 
 def _passages(stream: TextIO, file: Path) -> Iterator[str]:
-    line = 1
+    """Newlines open a passage and never close one, so those that end the file are dropped."""
+    line, newlines = 1, ""
     while passage := stream.read(_PASSAGE) + stream.readline(_PASSAGE):
         _check_text(passage, file, line)
         line += passage.count("\n")
-        # Whether a file ends in a newline is the editor's doing, not the author's.
-        yield passage.rstrip("\n")
+        passage = newlines + passage
+        body = passage.rstrip("\n")
+        newlines = passage[len(body) :]
+        yield body
 
 
 def _records(stream: TextIO, file: Path, field: str) -> Iterator[str]:

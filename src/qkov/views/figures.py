@@ -122,29 +122,35 @@ def induction_plane(
 
 
 def composition_graph(
-    excess: Float[Tensor, "layer head layer head"], title: str, n_edges: int = 40
+    excess: Float[Tensor, "layer head layer head"],
+    title: str,
+    n_edges: int,
+    marked: Sequence[tuple[int, int, int, int]] = (),
 ) -> go.Figure:
-    """Heads on a grid, with a line for each of the pairs that most exceed the baseline."""
+    """Heads on a grid, joined where they most exceed the baseline, and in orange where `marked`."""
     n_layers, n_heads = excess.shape[:2]
+    excess = excess.reshape(n_layers * n_heads, n_layers * n_heads)
     strengths, places = excess.flatten().topk(min(n_edges, excess.numel()))
-    pairs = [divmod(place, n_layers * n_heads) for place in places[strengths > 0].tolist()]
-    hovers: dict[int, list[str]] = {node: [] for node in range(n_layers * n_heads)}
+    colours = {divmod(place, len(excess)): BLUE for place in places[strengths > 0].tolist()}
+    colours |= {(a * n_heads + b, c * n_heads + d): ORANGE for a, b, c, d in marked}
+    hovers: dict[int, list[str]] = {node: [] for node in range(len(excess))}
     names = ["{}.{}".format(*divmod(node, n_heads)) for node in hovers]
     lines = []
-    for (writer, reader), strength in zip(pairs, strengths.tolist(), strict=False):
-        share = strength / float(strengths[0])
+    for (writer, reader), colour in colours.items():
+        strength = float(excess[writer, reader])
+        share = strength / float(excess.max()) if strength > 0 else 0
         lines.append(
             go.Scatter(
                 x=[writer // n_heads, reader // n_heads],
                 y=[writer % n_heads, reader % n_heads],
                 mode="lines",
-                line={"color": BLUE, "width": 0.5 + 4 * share**2},
-                opacity=0.2 + 0.6 * share**2,
+                line={"color": colour, "width": 0.7 + 3 * share},
+                opacity=0.9 if colour == ORANGE else 0.15 + 0.4 * share,
                 hoverinfo="skip",
             )
         )
         for node in (writer, reader):
-            hovers[node].append(f"<br>{names[writer]} → {names[reader]}: +{strength:.3f}")
+            hovers[node].append(f"<br>{names[writer]} → {names[reader]}: {strength:+.3f}")
     nodes = go.Scatter(
         x=[node // n_heads for node in hovers],
         y=[node % n_heads for node in hovers],
@@ -153,7 +159,10 @@ def composition_graph(
         text=[names[node] if edges else "" for node, edges in hovers.items()],
         textposition="top center",
         textfont={"size": 11},
-        marker={"color": [ORANGE if edges else "#d4d7dc" for edges in hovers.values()], "size": 8},
+        marker={
+            "color": ["#1d2330" if edges else "#d4d7dc" for edges in hovers.values()],
+            "size": 8,
+        },
         hovertext=[names[node] + "".join(edges) for node, edges in hovers.items()],
         hoverinfo="text",
     )
@@ -174,7 +183,7 @@ def _heatmap(values: Tensor, limits: tuple[float, float] | None, **options: Any)
         z=values.tolist(),
         zmin=limits[0],
         zmax=limits[1],
-        colorscale="RdBu" if limits[0] < 0 else "Blues",
+        colorscale="RdBu" if limits[0] == -limits[1] else "Blues",
         colorbar={"thickness": 12},
         **options,
     )

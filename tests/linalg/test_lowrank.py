@@ -1,0 +1,130 @@
+import pytest
+import torch
+from dense import assert_close
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qkov import LowRank, QkovError, TooLargeError
+from qkov.linalg.products import linear
+
+sizes = st.integers(1, 7)
+batches = st.sampled_from([(), (2,), (2, 3)])
+
+
+def draw(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def pair(batch, rows, inner, columns, seed=0):
+    left, right = draw(*batch, rows, inner, seed=seed), draw(*batch, inner, columns, seed=seed + 1)
+    return LowRank(left, right), left @ right
+
+
+@given(batches, sizes, sizes, sizes)
+def test_reductions_match_dense(batch, rows, inner, columns):
+    m, dense = pair(batch, rows, inner, columns)
+    assert m.shape == dense.shape
+    assert_close(m.dense(), dense)
+    assert_close(m.T.dense(), dense.mT)
+    assert_close((-2 * m).dense(), -2 * dense)
+    assert_close(m.norm(), torch.linalg.matrix_norm(dense), 1e-6)
+    assert_close(m.diagonal(), dense.diagonal(0, -2, -1))
+    u, s, vh = m.svd()
+    assert_close(u * s[..., None, :] @ vh, dense)
+    assert_close(s, torch.linalg.svdvals(dense)[..., : s.shape[-1]])
+    assert_close(u.mT @ u, torch.eye(s.shape[-1]).expand(*batch, -1, -1))
+
+
+@given(batches, sizes, sizes, sizes, sizes)
+def test_products_match_dense_and_stay_narrow(batch, rows, inner, middle, other_inner):
+    a, dense_a = pair(batch, rows, inner, middle)
+    b, dense_b = pair((), middle, other_inner, 5, seed=2)
+    for product in (a @ b, a @ dense_b, dense_a @ b):
+        assert_close(product.dense(), dense_a @ dense_b)
+    assert (a @ b).inner == min(inner, other_inner)
+    assert_close(a @ draw(middle), dense_a @ draw(middle))
+    assert_close(draw(rows) @ a, draw(rows) @ dense_a)
+
+
+@given(batches, sizes, sizes)
+def test_spectrum_has_the_power_sums_of_the_dense_matrix(batch, n, inner):
+    m, dense = pair(batch, n, inner, n)
+    assert m.eigenvalues().shape == (*batch, inner)
+    assert_close(m.trace(), dense.diagonal(0, -2, -1).sum(-1))
+    for power in (1, 2, 3):
+        expected = dense.matrix_power(power).diagonal(0, -2, -1).sum(-1)
+        assert_close((m.eigenvalues() ** power).sum(-1).real, expected, 1e-7)
+
+
+@given(st.sampled_from([3, 255, 256, 2567, 6400]), st.integers(1, 12), st.booleans(), batches)
+def test_topk_is_exact(columns, k, largest, batch):
+    m, dense = pair(batch, 9, 4, columns)
+    values, indices = m.topk(min(k, columns), largest=largest)
+    expected = dense.topk(min(k, columns), largest=largest)
+    assert_close(values, expected.values)
+    assert torch.equal(indices, expected.indices)
+
+
+def test_topk_finds_neighbours_and_the_last_columns_across_row_blocks():
+    right = torch.arange(5003.0)[None]
+    values, indices = LowRank(torch.ones(2000, 1), right).topk(15)
+    assert indices.unique(dim=0).tolist() == [list(range(5002, 4987, -1))]
+    assert torch.equal(values, indices.float())
+
+
+def test_topk_gives_distinct_columns_among_ties():
+    _, indices = LowRank(torch.zeros(3, 2), torch.zeros(2, 5003)).topk(5)
+    assert [len(set(row)) for row in indices.tolist()] == [5, 5, 5]
+
+
+def test_indexing():
+    m, dense = pair((2, 3), 5, 2, 6)
+    assert_close(m[1, -1].dense(), dense[1, -1])
+    assert_close(m[:, 0, 1:3].dense(), dense[:, 0, 1:3])
+    assert_close(m[0, 0][-1].dense(), dense[0, 0, -1:])
+    assert_close(m[0, 0][torch.tensor([4, 0]), [1, 2, 3]].dense(), dense[0, 0, [4, 0], 1:4])
+    assert_close(m[..., -2].dense(), dense[..., -2:-1])
+
+
+def test_norm_of_rank_deficient_and_cancelling_factors():
+    column = draw(6, 1)
+    left = torch.stack([torch.zeros(6, 2).double(), column.expand(6, 2), draw(6, 2)])
+    right = torch.cat([draw(1, 4), -draw(1, 4)])
+    assert_close(LowRank(left, right).norm(), torch.linalg.matrix_norm(left @ right), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_widened(dtype):
+    m = LowRank(300 * torch.eye(2, dtype=dtype), 256 * torch.eye(2, dtype=dtype))
+    assert m.eigenvalues().real.tolist() == [76800, 76800]
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda: LowRank(draw(3, 2), draw(3, 2)), "inner dimensions"),
+        (lambda: LowRank(draw(3), draw(3, 2)), "matrices"),
+        (lambda: LowRank(draw(2, 3, 2), draw(3, 2, 2)), "leading axes"),
+        (lambda: LowRank(draw(3, 2), draw(2, 4)).trace(), "square"),
+        (lambda: LowRank(draw(3, 2), draw(2, 4)).topk(5), "only 4 columns"),
+        (lambda: LowRank(draw(3, 2) * torch.nan, draw(2, 3)).eigenvalues(), "NaN"),
+    ],
+)
+def test_bad_input(act, message):
+    with pytest.raises(QkovError, match=message):
+        act()
+
+
+def test_a_vocabulary_sized_dense_matrix_is_refused():
+    with pytest.raises(TooLargeError, match=r"10\.0 GB"):
+        LowRank(torch.ones(50_000, 1), torch.ones(1, 50_000)).dense()
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "slice"])
+def test_large_float32_products_match_float64_and_keep_gradients(layout):
+    wide = draw(300, 900).float()
+    weight = {"rows": wide, "columns": wide.T.contiguous().T, "slice": wide[:, 300:600]}[layout]
+    x, bias = draw(300, 2, 64).float().permute(1, 2, 0), draw(weight.shape[1], 2).float()[:, 0]
+    assert_close(linear(x, weight, bias), x.double() @ weight.double() + bias, 1e-3)
+    linear(x.requires_grad_(), weight, bias).sum().backward()
+    assert_close(x.grad[0, 0], weight.double().sum(1), 1e-3)

@@ -1,0 +1,224 @@
+import copy
+import json
+import shutil
+from unittest.mock import Mock
+
+import huggingface_hub
+import pytest
+import samples
+import torch
+import transformers
+from dense import assert_close
+from huggingface_hub import errors
+from safetensors.torch import load_file, save_file
+
+import qkov
+
+REAL = [
+    "openai-community/gpt2",
+    "distilbert/distilgpt2",
+    "EleutherAI/pythia-70m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
+
+
+@torch.no_grad()
+def assert_matches(model, reference, ids):
+    """Our error against float64 is at most 1e-4 plus five times that of transformers in float32."""
+
+    def outputs(dtype):
+        output = copy.deepcopy(reference).to(dtype)(ids, output_attentions=True)
+        return output.logits, output.logits, torch.stack(output.attentions)
+
+    run = model.run(ids, keep="pattern")
+    ours = model(ids), run.logits, run["pattern"]
+    for mine, single, double in zip(
+        ours, outputs(torch.float32), outputs(torch.float64), strict=True
+    ):
+        assert_close(mine, double, 1e-4 + 5 * float((single - double).abs().max()))
+
+
+def edit_config(folder, remove=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(
+        json.dumps({k: config[k] for k in config if k not in remove})
+    )
+
+
+@pytest.fixture
+def scratch(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", samples.CONFIGS)
+def test_random_models_match_from_memory_and_from_a_folder(name, tmp_path):
+    reference = samples.hf_model(name)
+    reference.save_pretrained(tmp_path)
+    for source in (reference, tmp_path, str(tmp_path)):
+        assert_matches(qkov.load(source), reference, samples.ids(2, 40))
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_models_match(pretrained, name):
+    model, text = pretrained(name), "After John and Mary went to the café, John gave a bottle to"
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = model.tokenize(text)
+    assert ids.tolist() == [
+        [tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False)]
+    ]
+    assert_matches(model, reference, ids)
+    assert torch.equal(qkov.load(reference).tokenize(text), ids)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("name", samples.FAMILIES)
+def test_shards_of_any_float_type(name, dtype, tmp_path):
+    reference = samples.hf_model(name)
+    for weight in reference.parameters():
+        weight.data = weight.data.to(dtype)
+    reference.save_pretrained(tmp_path, max_shard_size="8KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    model = qkov.load(tmp_path)
+    assert_matches(model, reference, samples.ids(1, 9))
+    assert qkov.copying_scores(model).values.isfinite().all()
+
+
+def test_older_rotary_keys(tmp_path):
+    reference = samples.hf_model("llama-3")
+    reference.save_pretrained(tmp_path)
+    scaling = {key: value for key, value in samples.LLAMA3.items() if key != "rope_theta"}
+    edit_config(tmp_path, ["rope_parameters"], rope_theta=100, rope_scaling=scaling)
+    assert_matches(qkov.load(tmp_path), reference, samples.ids(1, 40))
+
+
+def test_a_pickled_checkpoint(scratch, tiny):
+    torch.save(load_file(scratch / "model.safetensors"), scratch / "pytorch_model.bin")
+    (scratch / "model.safetensors").unlink()
+    assert torch.equal(qkov.load(scratch)("the cat"), tiny("the cat"))
+
+
+def test_a_pickle_that_holds_more_than_tensors_is_refused(scratch):
+    (scratch / "model.safetensors").unlink()
+    torch.save({"x": shutil.which}, scratch / "pytorch_model.bin")
+    with pytest.raises(qkov.LoadError, match=r"pytorch_model\.bin"):
+        qkov.load(scratch)
+
+
+def test_a_model_in_memory_is_not_changed_and_may_not_change():
+    reference = samples.hf_model("gpt2")
+    before = copy.deepcopy(reference.state_dict())
+    model = qkov.load(reference)
+    qkov.copying_scores(model), qkov.probe_heads(model), qkov.expand_logit(model, [1, 2])
+    torch.testing.assert_close(reference.state_dict(), before, atol=0, rtol=0)
+    with torch.no_grad():
+        reference.lm_head.weight += 1
+    with pytest.raises(qkov.InputError, match="has changed"):
+        model([1, 2])
+
+
+def test_a_model_too_large_to_keep_is_read_anew(folder, tiny, monkeypatch):
+    monkeypatch.setattr("qkov.model.weights._RESIDENT_BYTES", 0)
+    model = qkov.load(folder, dtype="float64")
+    assert model.weights.attention(0).W_Q is not model.weights.attention(0).W_Q
+    assert_close(model("the cat"), tiny("the cat"), 1e-4)
+
+
+def test_tokenizers(scratch, folder, tiny):
+    expected = tiny.tokenize("the cat sat")
+    tokenizer = samples.byte_tokenizer()
+    tokenizer.enable_truncation(1)
+    tokenizer.enable_padding(length=9)
+    (scratch / "tokenizer.json").unlink()
+    for given in (folder, tokenizer):
+        assert torch.equal(qkov.load(scratch, tokenizer=given).tokenize("the cat sat"), expected)
+    assert tokenizer.truncation["max_length"] == 1
+    with pytest.raises(qkov.InputError, match="no tokenizer"):
+        qkov.load(scratch)("the cat")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"model_type": "bert"}, "model_type='bert'"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function='mish'"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("gpt2", {"n_embd": "24"}, "n_embd must be int"),
+        ("gpt2", {"n_head": 0}, "n_head must be positive"),
+        ("gpt2", {"n_head": 5}, "5 heads"),
+        ("gpt2", {"n_layer": 2}, r"does not account for, such as h\.2"),
+        ("gpt2", {"n_layer": 4}, r"lack the tensor h\.3"),
+        ("gpt2", {"vocab_size": 60}, r"\[50, 24\].*\[60, 24\]"),
+        ("gpt2", {"tie_word_embeddings": False}, "lm_head"),
+        ("neox", {"is_causal": False}, "is_causal"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type='yarn'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("llama", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"attention_bias": False}, "does not account for"),
+    ],
+)
+def test_configs_that_are_refused_by_name(name, changes, message, tmp_path):
+    samples.hf_model(name).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(qkov.QkovError, match=message):
+        qkov.load(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.9])
+def test_truncated_files(scratch, file, share):
+    content = (scratch / file).read_bytes()
+    (scratch / file).write_bytes(content[: int(share * len(content))])
+    with pytest.raises(qkov.LoadError, match=file):
+        qkov.load(scratch)
+
+
+def test_a_missing_shard(tmp_path):
+    samples.hf_model("gpt2").save_pretrained(tmp_path, max_shard_size="8KB")
+    (shard := next(tmp_path.glob("model-00002*"))).unlink()
+    with pytest.raises(qkov.LoadError, match=shard.name):
+        qkov.load(tmp_path)
+
+
+def test_weights_that_hold_nan(scratch):
+    tensors = {name: t.clone() for name, t in load_file(scratch / "model.safetensors").items()}
+    tensors["transformer.h.0.attn.c_proj.weight"][0, 0] = torch.nan
+    save_file(tensors, scratch / "model.safetensors")
+    with pytest.raises(qkov.QkovError, match="NaN"):
+        qkov.composition_scores(qkov.load(scratch), "K")
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "message"),
+    [
+        (errors.GatedRepoError, 403, "gated"),
+        (errors.RepositoryNotFoundError, 401, "does not offer"),
+        (errors.RevisionNotFoundError, 404, "no revision 'v9'"),
+        (errors.LocalEntryNotFoundError, None, "cannot be reached"),
+    ],
+)
+def test_the_hub_s_refusals(kind, status, message, monkeypatch):
+    def refuse(*args, **kwargs):
+        if status is None:
+            raise kind("no")
+        raise kind("no", response=Mock(status_code=status, headers={}))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(qkov.LoadError, match=message):
+        qkov.load("owner/name", revision="v9")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": torch.float16}, "float32"),
+        ({"device": "abacus"}, "abacus"),
+        ({"revision": "a"}, "folder"),
+    ],
+)
+def test_bad_options(folder, options, message):
+    with pytest.raises(qkov.QkovError, match=message):
+        qkov.load(folder, **options)
