@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qkov import LowRank, QkovError, TooLargeError
-from qkov.linalg.products import linear
+from qkov.linalg.products import ACTIVATIONS, linear
 
 sizes = st.integers(1, 7)
 batches = st.sampled_from([(), (2,), (2, 3)])
@@ -128,3 +128,10 @@ def test_large_float32_products_match_float64_and_keep_gradients(layout):
     assert_close(linear(x, weight, bias), x.double() @ weight.double() + bias, 1e-3)
     linear(x.requires_grad_(), weight, bias).sum().backward()
     assert_close(x.grad[0, 0], weight.double().sum(1), 1e-3)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_fused_activations_match_float64(activation):
+    x, weight = draw(400, 64) / 4, draw(64, 400, seed=1)
+    fused = linear(x.float(), weight.float(), None, activation)
+    assert_close(fused, ACTIVATIONS[activation](x @ weight), 1e-5)

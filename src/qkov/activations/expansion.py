@@ -82,7 +82,7 @@ def expand_neuron(
     frozen = Frozen(model, ids, "pattern", "mlp_pre", n_layers=layer + 1)
 
     mlp = model.weights.mlp(layer)
-    W, b = (mlp.W_in, mlp.b_in) if mlp.W_gate is None else (mlp.W_gate, mlp.b_gate)
+    W, b = mlp.activated
     direction = fold_reader(W[:, [neuron]], mlp, config)[:, 0] / frozen("mlp_scale", layer)[-1]
     constant = float(fold_bias(W, b, mlp)[neuron])
     return Expansion(

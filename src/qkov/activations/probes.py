@@ -108,7 +108,7 @@ def probe_heads(
         previous[layer] = _to_previous(pattern).mean((0, 2))
         # W_U is centred along d_model, so W_O need not be.
         W_O_W_U = linear(model.weights.attention(layer).W_O, W_U).unflatten(2, tokens.shape)
-        copying[layer] = _copying(pattern, z @ W_O_W_U.permute(2, 0, 1, 3))
+        copying[layer] = _copying(pattern, z @ W_O_W_U.permute(2, 0, 1, 3).contiguous())
     return Probes(
         prefix_matching=prefix,
         previous_token=previous if on_text is None else on_text,

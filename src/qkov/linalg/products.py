@@ -1,8 +1,27 @@
 """The one place that picks a matrix-product back end."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import functional
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+# oneDNN applies an activation while the product is still in registers. These are its names.
+_FUSED = {
+    None: ("none", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "relu": ("relu", ""),
+    "silu": ("swish", ""),
+}
 
 # torch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
 _HAS_ONEDNN = (
@@ -22,14 +41,17 @@ def linear(
     x: Float[Tensor, "*batch inner"],
     weight: Float[Tensor, "inner out"],
     bias: Float[Tensor, " out"] | None = None,
+    activation: str | None = None,
 ) -> Float[Tensor, "*batch out"]:
-    """x @ weight + bias."""
+    """x @ weight + bias, then any activation."""
     if not _suits_onednn(x, weight, bias):
-        return torch.nn.functional.linear(x, weight.T, bias)
+        y = functional.linear(x, weight.T, bias)
+        return y if activation is None else ACTIVATIONS[activation](y)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.clone()  # with gaps between rows, oneDNN takes its slow reference kernel
     bias = None if bias is None else bias.contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, bias, "none", [], "")
+    name, variant = _FUSED[activation]
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, bias, name, [], variant)
     return product
 
 

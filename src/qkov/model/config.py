@@ -1,24 +1,13 @@
 """The shape of a model, and the choices that change its maths."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, get_args
 
-from torch import Tensor
-from torch.nn import functional
-
 from qkov.errors import InputError, check_at_least, check_choice
+from qkov.linalg.products import ACTIVATIONS
 
 NormKind = Literal["layer", "rms", "none"]
 Positions = Literal["learned", "shortformer", "rotary", "none"]
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
 
 
 @dataclass(frozen=True, kw_only=True)

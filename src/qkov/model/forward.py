@@ -7,9 +7,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from qkov.linalg.products import linear
+from qkov.linalg.products import ACTIVATIONS, linear
 from qkov.linalg.scores import centre
-from qkov.model.config import ACTIVATIONS, Config
+from qkov.model.config import Config
 from qkov.model.hooks import Hooks
 from qkov.model.rotary import rotate
 from qkov.model.weights import Attention, Reader, Weights
@@ -69,14 +69,15 @@ class Forward:
         return out if weights.b_O is None else out + weights.b_O
 
     def mlp(self, x: Stream, layer: int) -> Stream:
-        weights, activation = self.weights.mlp(layer), ACTIVATIONS[self.config.activation]
+        weights, activation = self.weights.mlp(layer), self.config.activation
         x = self.normalise(x, weights, "mlp_scale", layer)
-        hidden = linear(x, weights.W_in, weights.b_in)
-        if weights.W_gate is None:
-            hidden = activation(self.hooks("mlp_pre", layer, hidden))
+        if self.hooks.watches("mlp_pre", layer):
+            hidden = self.hooks("mlp_pre", layer, linear(x, *weights.activated))
+            hidden = ACTIVATIONS[activation](hidden)
         else:
-            gate = linear(x, weights.W_gate, weights.b_gate)
-            hidden = activation(self.hooks("mlp_pre", layer, gate)) * hidden
+            hidden = linear(x, *weights.activated, activation)
+        if weights.W_gate is not None:
+            hidden = hidden * linear(x, weights.W_in, weights.b_in)
         return linear(self.hooks("mlp_post", layer, hidden), weights.W_out, weights.b_out)
 
     def normalise(self, x: Stream, reader: Reader, site: str, layer: int) -> Stream:

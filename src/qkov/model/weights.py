@@ -51,6 +51,11 @@ class MLP(Reader):
     b_out: Float[Tensor, " d_model"] | None = None
     b_gate: Float[Tensor, " d_mlp"] | None = None
 
+    @property
+    def activated(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias that feed the activation function."""
+        return (self.W_in, self.b_in) if self.W_gate is None else (self.W_gate, self.b_gate)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Unembedding(Reader):
