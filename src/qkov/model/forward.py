@@ -121,13 +121,16 @@ class Forward:
         q = rotate(q, queries, self.config.rotary_frequencies)
         k = rotate(k, keys, self.config.rotary_frequencies)
         scale = self.config.score_scales[layer]
-        if not (self.hooks.watches("scores", layer) or self.hooks.watches("pattern", layer)):
+        is_watched = self.hooks.watches("scores", layer) or self.hooks.watches("pattern", layer)
+        # On the CPU, torch's fused kernel is several times slower in bfloat16 than plain products.
+        if not (is_watched or (q.is_cpu and q.dtype == torch.bfloat16)):
             visible = queries[:, None] >= keys if self.first_position else None
             return functional.scaled_dot_product_attention(
                 q, k, v, visible, is_causal=visible is None, scale=scale
             )
-        scores = (q * scale @ k.mT).masked_fill_(queries[:, None] < keys, -torch.inf)
-        scores = self.hooks("scores", layer, scores)
+        mask = q.new_full((len(queries), len(keys)), -torch.inf).triu(self.first_position + 1)
+        scores = torch.baddbmm(mask, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=scale)
+        scores = self.hooks("scores", layer, scores.unflatten(0, q.shape[:2]))
         return self.hooks("pattern", layer, lambda: scores.softmax(-1)) @ v
 
     def _position_vectors(self, x: Stream) -> Float[Tensor, "pos d_model"]:
