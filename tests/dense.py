@@ -70,6 +70,12 @@ class Dense:
             R[i, i], R[i, j], R[j, i], R[j, j] = angle.cos(), angle.sin(), -angle.sin(), angle.cos()
         return R
 
+    def smeared(self, keys, layer, head):
+        if (alpha := self.raw("smear", layer, head)) is None:
+            return keys
+        own = alpha.sigmoid()
+        return torch.cat([keys[:1], own * keys[1:] + (1 - own) * keys[:-1]])
+
     def qk(self, layer, head, offset=0):
         return self.read("Q", layer, head) @ self.rotation(offset) @ self.read("K", layer, head).T
 
@@ -107,6 +113,8 @@ class Dense:
             if self.config.positions == "shortformer" and side != "V":
                 seen = seen + self.weights.embedding.W_pos[: len(x)]
             rows = plus(seen @ self.raw(f"W_{side}", *at), self.raw(f"b_{side}", *at))
+            if side == "K":
+                rows = self.smeared(rows, *at)
             turned = [row @ self.rotation(i * (side != "V")) for i, row in enumerate(rows)]
             return torch.stack(turned)
 

@@ -63,14 +63,16 @@ def family_model(name, seed=0):
     return qkov.load(hf_model(name, seed).double(), dtype="float64")
 
 
-def random_weights(seed=0, n_layers=2, n_heads=2, n_kv_heads=None, d_mlp=0, W_pos=True):
+def random_weights(
+    seed=0, n_layers=2, n_heads=2, n_kv_heads=None, d_mlp=0, W_pos=True, smear=False
+):
     generator = torch.Generator().manual_seed(seed)
     sizes = {"layer": n_layers, "head": n_heads, "kv_head": n_kv_heads or n_heads, "d_mlp": d_mlp}
     sizes |= {"vocab": 50, "ctx": 40, "d_model": 10, "d_head": 4}
     from qkov.model.handmade import AXES
 
     mlp = ["W_in", "W_out", "W_gate", "b_in", "b_out", "b_gate"]
-    left_out = mlp * (d_mlp == 0) + ["W_pos"] * (not W_pos)
+    left_out = mlp * (d_mlp == 0) + ["W_pos"] * (not W_pos) + ["smear"] * (not smear)
     return {
         name: 0.5 * torch.randn([sizes[a] for a in axes.split()], generator=generator).double()
         for name, axes in AXES.items()
@@ -85,10 +87,12 @@ def attention_only(seed=0, n_layers=2, n_heads=2, positions="shortformer", norm=
 
 
 def model_of(kind):
+    if kind == "smeared":
+        return attention_only(n_layers=3, positions="rotary", smear=True)
     return family_model(kind) if kind in CONFIGS else attention_only(n_layers=3, positions=kind)
 
 
-KINDS = [*FAMILIES, "shortformer"]
+KINDS = [*FAMILIES, "shortformer", "smeared"]
 
 
 def ids(*shape, seed=0):

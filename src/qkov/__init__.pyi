@@ -33,5 +33,10 @@ from .model.head import Head as Head
 from .model.hooks import SITES as SITES
 from .model.model import Model as Model
 from .model.run import Run as Run
+from .paper.reproduce import reproduce as reproduce
 from .report.page import write_report as write_report
 from .text.corpus import Corpus as Corpus
+from .training.history import measure_training as measure_training
+from .training.in_context import in_context_learning as in_context_learning
+from .training.recipe import Recipe as Recipe
+from .training.trainer import train as train

@@ -1,7 +1,8 @@
 """Faults in what a user passed. Each message names the cause and the cure."""
 
+import operator
 from collections.abc import Collection
-from numbers import Integral
+from typing import Any
 
 
 class QkovError(Exception):
@@ -10,6 +11,10 @@ class QkovError(Exception):
 
 class InputError(QkovError, ValueError):
     """A text, head, position, shape or option that cannot be used."""
+
+
+class IndexingError(InputError, IndexError):
+    """An index that a matrix does not have."""
 
 
 class LoadError(QkovError):
@@ -35,8 +40,16 @@ def check_fits(n_numbers: int, what: str, instead: str) -> None:
         )
 
 
+def whole_number(value: Any) -> int | None:
+    """A Python, NumPy or torch integer as an int, and anything else as None."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        return None
+
+
 def check_at_least(name: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
+    if (number := whole_number(value)) is None or number < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}.")
 
 
@@ -47,7 +60,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def check_index(name: str, value: object, size: int) -> int:
     """The index counted from 0. A negative one counts from the end, as in Python."""
-    if not isinstance(value, Integral) or not -size <= int(value) < size:
+    if (index := whole_number(value)) is None or not -size <= index < size:
         valid = f"it runs from 0 to {size - 1}" if size else "this model has none"
         raise InputError(f"{name} {value!r} is out of range: {valid}.")
-    return int(value) % size
+    return index % size

@@ -9,11 +9,22 @@ T = TypeVar("T")
 Display = Callable[[Iterable[Any], str], Iterable[Any]]
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
+_status: ContextVar[str] = ContextVar("status", default="")
 
 
 def track(steps: Iterable[T], description: str) -> Iterable[T]:
     display = _display.get()
+    report_status("")
     return steps if display is None else display(steps, description)
+
+
+def report_status(status: str) -> None:
+    """A few words on the state of the loop in hand, such as its loss."""
+    _status.set(status)
+
+
+def current_status() -> str:
+    return _status.get()
 
 
 @contextmanager

@@ -107,6 +107,7 @@ def test_an_induction_circuit_is_explained_by_its_one_path():
 @pytest.mark.parametrize("kind", [*samples.KINDS, "learned", "rotary"])
 def test_score_terms_match_dense(kind):
     model, ids, at = samples.model_of(kind), samples.ids(7), (2, 1)
+    ids[0] = 0
     dense = Dense(model)
     run = dense.run(ids)
     streams = dense.sources(run, 2) | {f"{i}.{h}": x for (i, h), x in run.out.items() if i < 2}
@@ -119,7 +120,7 @@ def test_score_terms_match_dense(kind):
         return parts
 
     def term(row, key):
-        q, k = queries[row.query_source][5], keys[row.key_source][key]
+        q, k = queries[row.query_source][5], dense.smeared(keys[row.key_source], *at)[key]
         return model.head(at).scale * q @ dense.rotation(5 - key) @ k
 
     queries, keys = parts("Q"), parts("K")
@@ -218,3 +219,10 @@ def test_patterns_match_dense(kind):
 def test_bad_requests(tiny, act, message):
     with pytest.raises(qkov.InputError, match=message):
         act(tiny)
+
+
+def test_without_a_start_token_every_other_key_counts():
+    model, ids = samples.attention_only(), samples.ids(4)
+    scores = Dense(model).run(ids).scores[1, 0][3]
+    relative = qkov.expand_score(model, ids, "1.0", 3, 1, relative=True).values.sum()
+    assert_close(relative, scores[1] - scores[[0, 2, 3]].mean())

@@ -59,7 +59,7 @@ def test_term_importance_reads_any_length(tiny, tmp_path):
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     [ids] = tiny.vocabulary.encode([text])
     windows = [[0, *ids[i : i + 39]] for i in range(0, len(ids), 39)]
-    for source in (text, iter([text]), tmp_path, qkov.Corpus(tmp_path)):
+    for source in (text, iter([text, ""]), [tmp_path], qkov.Corpus(tmp_path)):
         terms = qkov.term_importance(tiny, source)
         assert terms.n_tokens == len(ids) > 1024
         assert_close(terms.losses[-1], tiny.run(windows).loss, 1e-5)

@@ -75,8 +75,10 @@ def test_commands_print_what_the_library_returns(line, run, folder, tiny, tmp_pa
 
 
 def test_every_command_is_tested():
-    tested = {line.split()[0] for line in COMMANDS} | {"report"}
-    assert {command.name for command in app.registered_commands} == tested
+    tested = {line.split()[0] for line in COMMANDS} | {"report", "train", "history", "reproduce"}
+    assert {
+        command.name or command.callback.__name__ for command in app.registered_commands
+    } == tested
 
 
 def test_report_shows_progress_and_findings(run, folder, tmp_path, monkeypatch):

@@ -117,6 +117,12 @@ def test_a_model_in_memory_is_not_changed_and_may_not_change():
         model([1, 2])
 
 
+def test_a_model_in_memory_outlives_its_folder(scratch, tiny):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(scratch)
+    shutil.rmtree(scratch)
+    assert_close(qkov.load(reference)([1, 2]), tiny([1, 2]), 1e-5)
+
+
 def test_a_model_too_large_to_keep_is_read_anew(folder, tiny, monkeypatch):
     monkeypatch.setattr("qkov.model.weights._RESIDENT_BYTES", 0)
     model = qkov.load(folder, dtype="float64")
@@ -183,12 +189,13 @@ def test_a_missing_shard(tmp_path):
         qkov.load(tmp_path)
 
 
-def test_weights_that_hold_nan(scratch):
+@pytest.mark.parametrize("part", ["attn", "mlp"])
+def test_weights_that_hold_nan(scratch, part):
     tensors = {name: t.clone() for name, t in load_file(scratch / "model.safetensors").items()}
-    tensors["transformer.h.0.attn.c_proj.weight"][0, 0] = torch.nan
+    tensors[f"transformer.h.0.{part}.c_proj.weight"][0, 0] = torch.nan
     save_file(tensors, scratch / "model.safetensors")
     with pytest.raises(qkov.QkovError, match="NaN"):
-        qkov.composition_scores(qkov.load(scratch), "K")
+        qkov.probe_heads(qkov.load(scratch))
 
 
 @pytest.mark.parametrize(

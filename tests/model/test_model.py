@@ -155,3 +155,33 @@ def test_bad_requests(tiny, act, message):
 def test_bad_hand_built_weights(change, message):
     with pytest.raises(qkov.InputError, match=message):
         qkov.Model.from_weights(**samples.random_weights() | change)
+
+
+@pytest.mark.parametrize("edit", [{"scores.0": 0}, {"scores.0": torch.neg}, {"pattern.0": 0.1}])
+def test_no_edit_lets_a_query_see_later_tokens(edit):
+    model, ids = samples.attention_only(), samples.ids(6)
+    assert_close(model.run(ids, edit=edit).logits[0, :3], model.run(ids[:3], edit=edit).logits[0])
+
+
+def test_integer_tensors_serve_as_indices(tiny):
+    one = torch.tensor(1)
+    assert str(tiny.head((one, one))) == "1.1"
+    assert qkov.expand_score(tiny, "the cat", "1.1", query=one + 1, key=one).key == 1
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda m: m({"input_ids": [1, 2]}), "input_ids"),
+        (lambda m: m.run("a", keep=True), "site"),
+        (lambda m: m.run("a", edit=print), "maps addresses"),
+        (lambda m: m.run("a", edit={"z.0": "mean"}), "'mean'"),
+        (lambda m: qkov.copying_scores("gpt2"), "qkov.load"),
+        (lambda m: qkov.bigrams(m, corpus="novels/emma.txt"), "qkov.Corpus"),
+        (lambda m: qkov.skip_trigram_bugs(m, "0.0", None), "as a corpus"),
+        (lambda m: m.head("0.0").ov()[99], "Cannot index"),
+    ],
+)
+def test_things_of_the_wrong_kind(tiny, act, message):
+    with pytest.raises(qkov.InputError, match=message):
+        act(tiny)

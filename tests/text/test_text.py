@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from samples import PROSE
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, normalizers
 
 import qkov
 from qkov.text.vocabulary import Vocabulary
@@ -108,3 +108,11 @@ def test_bad_files(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(qkov.InputError, match=message):
         list(qkov.Corpus(tmp_path / name))
+
+
+def test_a_sentencepiece_token_is_named_as_it_is_shown():
+    tokenizer = Tokenizer(models.BPE({"▁": 0, "b": 1, "▁b": 2}, [("▁", "b")]))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    assert [Vocabulary(3, tokenizer, 0).single_id(token) for token in ("b", " b")] == [1, 2]

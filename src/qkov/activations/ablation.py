@@ -15,7 +15,7 @@ from qkov.errors import check_choice
 from qkov.model.head import HeadLike
 from qkov.model.hooks import Hooks
 from qkov.model.loss import check_predicts, summed_loss, token_losses
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, head_table, result
 from qkov.text.batch import Texts
@@ -68,7 +68,7 @@ class JointAblation(_Ablation):
         )
 
 
-@torch.no_grad()
+@analysis
 def ablate_heads(
     model: Model,
     text: Texts,
@@ -102,7 +102,7 @@ def ablate_heads(
     )
 
 
-@torch.no_grad()
+@analysis
 def ablate(
     model: Model,
     text: Texts,

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from qkov.model.forward import read_heads, write_heads
 from qkov.model.head import Head, HeadLike
 from qkov.model.hooks import Hooks
 from qkov.model.loss import check_predicts, summed_loss
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, result
 from qkov.text.batch import Texts
@@ -106,7 +105,7 @@ class EdgeCuts(Result):
         ]
 
 
-@torch.no_grad()
+@analysis
 def cut_edges(
     model: Model,
     edges: Edge | Sequence[Edge],
@@ -172,8 +171,9 @@ def _score(repeats: Repeats, pattern: Float[Tensor, "sample head pos pos"], head
     return float(repeats.attention_after_copies(pattern, shift=1)[head.index])
 
 
-def _parse(model: Model, edges: Sequence[Any]) -> list[Cut]:
+def _parse(model: Model, edges: Iterable[Any]) -> list[Cut]:
     writers: defaultdict[tuple[Head, str], list[HeadLike]] = defaultdict(list)
+    edges = list(edges)
     is_one_edge = not edges or isinstance(edges[-1], str)
     for edge in [edges] if is_one_edge else edges:
         if not isinstance(edge, tuple | list) or len(edge) != 3:

@@ -14,7 +14,7 @@ from qkov.activations.path_sum import Expansion
 from qkov.errors import InputError, check_at_least, check_index
 from qkov.linalg.scores import centre
 from qkov.model.folding import fold_bias, fold_reader
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.text.batch import Text
 from qkov.views.tokens import quoted
 
@@ -23,7 +23,7 @@ _DEFAULT_PATHS = 100
 _ALL_PATHS_UP_TO = 2_000
 
 
-@torch.no_grad()
+@analysis
 def expand_logit(
     model: Model,
     text: Text,
@@ -62,7 +62,7 @@ def expand_logit(
     )
 
 
-@torch.no_grad()
+@analysis
 def expand_neuron(
     model: Model,
     text: Text,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import plotly.graph_objects as go
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from qkov.activations.sweep import Recording, sweep_heads
 from qkov.errors import InputError
 from qkov.linalg.scores import centre, ratio
-from qkov.model.model import BATCH_TOKENS, Model
+from qkov.model.model import BATCH_TOKENS, Model, analysis
 from qkov.results import Result, head_table, result
 from qkov.text.batch import Batch, Text
 from qkov.views import figures
@@ -58,7 +58,7 @@ class Patching(Result):
         return figures.head_map(self.recovered, "Share of the logit difference recovered")
 
 
-@torch.no_grad()
+@analysis
 def patch_heads(
     model: Model,
     clean: Text,
@@ -112,7 +112,9 @@ def _readout(
 ) -> tuple[Float[Tensor, "prompt d_model"], Float[Tensor, " prompt"]]:
     """The weights and bias that give each prompt's centred logit from the normalised stream."""
     listed = tokens.flatten().tolist() if isinstance(tokens, Tensor) else tokens
-    listed = [listed] if isinstance(listed, str | int) else list(listed)
+    listed = (
+        list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
+    )
     if len(listed) not in (1, n_prompts):
         raise InputError(f"Got {len(listed)} {role}s for {n_prompts} prompts. Give one for each.")
     ids = torch.tensor([model.vocabulary.single_id(t, role) for t in listed]).expand(n_prompts)

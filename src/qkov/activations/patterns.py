@@ -6,14 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.frozen import Frozen
 from qkov.model.forward import read_heads
 from qkov.model.head import HeadLike, head_name, parse_head
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.results import Result, result
 from qkov.text.batch import Text
 from qkov.text.token import Token
@@ -79,7 +78,7 @@ class AttentionPatterns(Result):
         )
 
 
-@torch.no_grad()
+@analysis
 def attention_patterns(
     model: Model,
     text: Text,

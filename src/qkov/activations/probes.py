@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import plotly.graph_objects as go
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from qkov.errors import InputError, check_choice
 from qkov.linalg.products import linear
 from qkov.linalg.scores import ratio
 from qkov.model.hooks import Hooks
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, head_table, result
 from qkov.text.batch import Texts
@@ -73,7 +72,7 @@ class Probes(Result):
         return figures.head_map(values, SCORES[score], limits)
 
 
-@torch.no_grad()
+@analysis
 def probe_heads(
     model: Model,
     text: Texts | None = None,

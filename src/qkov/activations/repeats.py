@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qkov.errors import InputError, check_at_least
 from qkov.linalg.sampling import seeded
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 
 PERIOD, N_REPEATS, N_SAMPLES = 25, 4, 10  # Olsson et al.'s
 _TRIMMED = 0.04  # of the vocabulary, at its common end and at its rare end
@@ -46,6 +46,7 @@ class Repeats:
         return (pattern.flatten(2) @ is_target.flatten().to(pattern)).mean(0) / n_queries
 
 
+@analysis
 def repeated_tokens(
     model: Model,
     *,
@@ -56,6 +57,9 @@ def repeated_tokens(
 ) -> Repeats:
     """By default 25 tokens four times over, or less where the vocabulary or context is small."""
     ordinary = model.vocabulary.ordinary.nonzero()[:, 0]  # ids run from common to rare
+    if (counts := model.vocabulary.counts) is not None:
+        ordinary = ordinary[counts[ordinary].argsort(descending=True, stable=True)]
+        ordinary = ordinary[counts[ordinary] > 0]
     n_trimmed = int(_TRIMMED * len(ordinary))
     pool = ordinary[n_trimmed : len(ordinary) - n_trimmed]
     room = model.config.n_ctx - 1

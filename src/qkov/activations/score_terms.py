@@ -13,9 +13,9 @@ from torch import Tensor
 from qkov.activations.frozen import BIAS, Frozen
 from qkov.errors import InputError
 from qkov.linalg.products import linear
-from qkov.model.forward import per_query_head
+from qkov.model.forward import per_query_head, smear_keys
 from qkov.model.head import Head, HeadLike, head_name
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.model.rotary import rotate
 from qkov.results import N_SHOWN, Result, result
 from qkov.text.batch import Text
@@ -74,7 +74,7 @@ class ScoreExpansion(Result):
         return [
             f"The raw terms sum to the scaled score, {self.total:.3f}, which gives this key "
             f"{self.attention:.3f} of the attention. Norm scales are frozen.",
-            "A relative term is the raw one less its mean over the other keys after position 0. "
+            "A relative term is the raw one less its mean over the other keys, bar the start. "
             "Only such differences move attention.",
         ]
 
@@ -120,7 +120,7 @@ def _summed(table: Table, by: str, scores: list[str], title: str) -> Table:
     return Table(title, columns)
 
 
-@torch.no_grad()
+@analysis
 def expand_score(
     model: Model,
     text: Text,
@@ -133,8 +133,8 @@ def expand_score(
 ) -> ScoreExpansion:
     """scale · Σ_ab q_a R(query − key) k_bᵀ, over the stream's sources a and b at each position.
 
-    The key is by default the one that the head attends to most, apart from position 0. `relative`
-    subtracts from each term its mean over the other keys from 1 to `query`.
+    The key is by default the one that the head attends to most, apart from the start token.
+    `relative` subtracts from each term its mean over the other such keys.
     """
     of, ids = model.head(head), model.one_text(text, bos=bos)
     query = model.position("The query position", query, ids)
@@ -146,19 +146,27 @@ def expand_score(
     frozen = Frozen(model, ids[: query + 1], "z", "q", "k", n_layers=of.layer + 1)
     positions = torch.arange(query + 1, device=model.device)
     frequencies = model.config.rotary_frequencies
-    q, k = (rotate(frozen(site, of.layer)[of.index], positions, frequencies) for site in "qk")
+    smear = model.weights.attention(of.layer).smear
+
+    def as_compared(keys: Float[Tensor, "*source pos d_head"]) -> Tensor:
+        keys = smear_keys(keys[..., None, :, :], None if smear is None else smear[[of.index]])
+        return rotate(keys[..., 0, :, :], positions, frequencies)
+
+    q = rotate(frozen("q", of.layer)[of.index], positions, frequencies)
+    k = as_compared(frozen("k", of.layer)[of.index])
     scores = of.scale * k @ q[-1]
+    first = int(ids[0] == model.vocabulary.start_id)  # the first key that is no start token
     if key is None:
-        key = int(scores[1:].argmax()) + 1 if query else 0
-    others = positions[1:][positions[1:] != key]
+        key = int(scores[first:].argmax()) + first if query else 0
+    others = positions[first:][positions[first:] != key]
     if relative and not len(others):
         raise InputError(
-            f"A relative score needs another key from 1 to {query}, and there is none."
+            f"A relative score needs another key from {first} to {query}, and there is none."
         )
 
     names, queries, keys = _split_by_source(frozen, of)
     queries = of.scale * rotate(queries[:, -1], positions[-1:], frequencies)
-    keys = rotate(keys, positions, frequencies)
+    keys = as_compared(keys)
     contrast = keys[:, key] - keys[:, others].mean(1)
     return ScoreExpansion(
         head=str(of),

@@ -12,7 +12,7 @@ from torch import Tensor
 from qkov.activations.edges import Cut, hooks_for
 from qkov.model.hooks import Hooks, layers_of
 from qkov.model.loss import check_predicts, summed_loss
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, result
 from qkov.text.batch import Batch, Texts
@@ -34,6 +34,7 @@ class TermImportance(Result):
     loss_without_k: float
     uniform_loss: float
     n_tokens: int
+    window: int
 
     @property
     def reductions(self) -> Float[Tensor, " order"]:
@@ -63,8 +64,8 @@ class TermImportance(Result):
 
     def notes(self) -> list[str]:
         return [
-            f"Means over {self.n_tokens:,} predicted tokens. The model's own loss is "
-            f"{self.loss:.3f}, and a uniform guess gives {self.uniform_loss:.3f}.",
+            f"Means over {self.n_tokens:,} tokens, in windows of up to {self.window:,}. The "
+            f"model's own loss is {self.loss:.3f}, and a uniform guess's {self.uniform_loss:.3f}.",
             "Orders count OV circuits, also through MLPs. Patterns are frozen, and norms and "
             "MLPs recomputed. A cut hides all heads' outputs from all queries, or all keys.",
         ]
@@ -74,12 +75,12 @@ class TermImportance(Result):
         return figures.bars(labels, self.reductions.tolist(), "Loss reduction by order", "nats")
 
 
-@torch.no_grad()
+@analysis
 def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImportance:
     """The paper's algorithm: each rerun writes the attention outputs that the run before computed.
 
     The first writes none, and each admits paths through one more head. Text of any length is read
-    a batch at a time, in windows where it overflows the context.
+    a batch at a time, in windows of the context's length, or 2,048 if that is less.
     """
     n_layers = len(model.layers)
     sums, n_tokens = torch.zeros(3 * n_layers + 4, dtype=torch.float64), 0
@@ -98,6 +99,7 @@ def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImpor
         loss_without_k=without_k,
         uniform_loss=log(model.config.d_vocab),
         n_tokens=n_tokens,
+        window=model.window,
     )
 
 

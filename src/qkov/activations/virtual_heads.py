@@ -19,7 +19,7 @@ from qkov.model.forward import read_heads
 from qkov.model.head import Head, HeadLike
 from qkov.model.hooks import Hooks
 from qkov.model.loss import check_predicts
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, pair_table, result
 from qkov.text.batch import Batch, Text, Texts
@@ -55,6 +55,7 @@ class VirtualHead:
         return reduce(matmul, (run[address] for address in addresses))
 
 
+@analysis
 def virtual_head(model: Model, *heads: HeadLike) -> VirtualHead:
     """Two or more heads, from the earliest layer to the latest."""
     chain = tuple(model.head(head) for head in heads)
@@ -91,7 +92,7 @@ class VirtualHeadEffects(Result):
         return figures.bars(labels, [row[2] for row in rows], "Virtual heads by effect", "logit")
 
 
-@torch.no_grad()
+@analysis
 def rank_virtual_heads(model: Model, text: Texts, *, bos: bool = True) -> VirtualHeadEffects:
     """For each pair, the mean of (A^reader out^writer W_OV^reader) · W_U[:, next token]."""
     n_layers, n_heads = len(model.layers), model.config.n_heads

@@ -16,7 +16,7 @@ from qkov.linalg.products import linear
 from qkov.linalg.scores import ratio
 from qkov.model.folding import FoldedAttention
 from qkov.model.head import HeadLike, parse_head
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, offset_notes, pair_table, reader_is_later, result
 from qkov.views import figures
@@ -67,7 +67,7 @@ class CompositionScores(Result):
         )
 
 
-@torch.no_grad()
+@analysis
 def composition_scores(model: Model, kind: Kind, *, offset: int = 0) -> CompositionScores:
     """‖W_OV B‖ / (‖W_OV‖ ‖B‖) in Frobenius norms, for each writer's W_OV and later reader's B.
 

@@ -17,7 +17,7 @@ from qkov.linalg.scores import positivity
 from qkov.model.folding import fold_reader
 from qkov.model.forward import read_heads
 from qkov.model.head import HeadLike, head_name, parse_head
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, head_table, result
 from qkov.views import figures
@@ -71,7 +71,7 @@ class CopyingScores(Result):
         return Spectrum(head=head_name(*at), eigenvalues=self.eigenvalues[at])
 
 
-@torch.no_grad()
+@analysis
 def copying_scores(model: Model) -> CopyingScores:
     """Σλ/Σ|λ| of each head's W_E W_V W_O W_U, which has the eigenvalues of W_O (W_U W_E) W_V."""
     config = model.config
@@ -115,7 +115,7 @@ class SelfCopying(Result):
         return figures.head_map(self.top_k, f"Tokens in their own top {self.k}", (0.0, 1.0))
 
 
-@torch.no_grad()
+@analysis
 def self_copying(
     model: Model,
     *,

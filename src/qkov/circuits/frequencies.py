@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from qkov.errors import InputError, check_at_least
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
-from qkov.text.corpus import Documents, documents
+from qkov.text.corpus import Documents, corpus_documents
 from qkov.text.vocabulary import Vocabulary
 
 _NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
@@ -45,13 +45,15 @@ class Frequencies:
 FrequencySource = Frequencies | Documents | None
 
 
+@analysis
 def token_frequencies(
     model: Model, corpus: FrequencySource = None, *, keep_all: bool = False
 ) -> Frequencies:
     """Count the tokens of a corpus: strings, a `Path` or a `Corpus`.
 
-    With no corpus, assume Zipf's law over token ids, since tokenizers number their merges by
-    frequency, and leave out tokens that are unreadable or that the model hardly saw in training.
+    With no corpus, a model that qkov trained uses its own counts. For others, assume Zipf's law
+    over token ids, since tokenizers number their merges by frequency, and leave out tokens that
+    are unreadable or that the model hardly saw in training.
     `keep_all` gives the tokens that would be left out the least frequency of any other.
     """
     if isinstance(corpus, Frequencies):
@@ -61,7 +63,9 @@ def token_frequencies(
                 f"but this model has {model.config.d_vocab} tokens."
             )
         return corpus
-    if corpus is None:
+    if corpus is None and model.vocabulary.counts is not None:
+        weights, origin = model.vocabulary.counts, "that occur in the training corpus"
+    elif corpus is None:
         weights = _zipf(model)
         origin = "that are readable and trained, with frequencies estimated from their ids"
     else:
@@ -71,13 +75,13 @@ def token_frequencies(
         raise InputError("The corpus is empty, or holds only special tokens.")
     if keep_all:
         weights = weights.clamp(min=weights[weights > 0].min()) * model.vocabulary.named
-        origin = "of the tokenizer, with frequencies " + ("counted" if corpus else "estimated")
+        origin = f"of the tokenizer, the commonest being those {origin}"
     return Frequencies(weights / weights.sum(), origin)
 
 
 def _count(model: Model, corpus: Documents) -> Int[Tensor, " vocab"]:
     counts = torch.zeros(model.config.d_vocab, dtype=torch.long)
-    for text in track(documents(corpus), "Counting tokens"):
+    for text in track(corpus_documents(corpus), "Counting tokens"):
         ids = torch.tensor(model.vocabulary.encode([text])[0], dtype=torch.long)
         counts.index_add_(0, ids, torch.ones_like(ids))
     return counts

@@ -13,8 +13,9 @@ from qkov.errors import InputError
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import matmul
 from qkov.linalg.scores import positivity
+from qkov.model.forward import write_heads
 from qkov.model.head import HeadLike
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, head_table, offset_notes, result
 from qkov.views import figures
@@ -64,7 +65,7 @@ class InductionTest(Result):
         )
 
 
-@torch.no_grad()
+@analysis
 def induction_test(
     model: Model, previous: HeadLike, *, offset: int = 0, copying: CopyingScores | None = None
 ) -> InductionTest:
@@ -92,3 +93,20 @@ def induction_test(
         qk=qk,
         offset=model.rotary_offset(offset),
     )
+
+
+@analysis
+def qk_traces(
+    model: Model, previous_token: Float[Tensor, "layer head"]
+) -> Float[Tensor, "layer head"]:
+    """tr Σ_e previous_token[e] · W_E W_QK (W_E W_OV^e)ᵀ over earlier heads e (Olsson et al.)."""
+    W_E = model.weights.embedding().W_E
+    gram = round_trip(model, lambda block: W_E[block].T)
+    moved, traces = torch.zeros_like(gram), torch.zeros_like(previous_token)
+    for layer in model.layers:
+        attention = model.attention(layer)
+        keys = matmul(moved, attention.W_K)
+        traces[layer] = (matmul(gram, attention.W_Q) * keys).sum((1, 2))
+        weighted = attention.W_V * previous_token[layer, :, None, None]
+        moved += write_heads(weighted, attention.W_O)
+    return traces

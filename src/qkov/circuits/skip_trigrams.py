@@ -16,7 +16,7 @@ from qkov.linalg.products import linear
 from qkov.linalg.topk import row_maxima
 from qkov.model.folding import normalised
 from qkov.model.head import Head, HeadLike
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.results import Result, offset_notes, result
 from qkov.text.batch import Text, token_ids
 from qkov.text.token import Token
@@ -40,6 +40,7 @@ class SkipTrigrams(Result):
     offset: int | None
     n_tokens: int
     vocabulary_note: str
+    key_notes: list[str]
     vocabulary: Vocabulary
 
     def table(self) -> Table:
@@ -65,7 +66,7 @@ class SkipTrigrams(Result):
             "destinations": [*self._spelled(self.destination_ids)],
             "outs": [*self._spelled(self.out_ids)],
         }
-        return [Table(f"Skip-trigrams of {self.head}", columns).top(n_rows)]
+        return [Table(f"Skip-trigrams of {self.head}", columns)]
 
     def notes(self) -> list[str]:
         return [
@@ -74,6 +75,7 @@ class SkipTrigrams(Result):
             "QK is the scaled score less that of the start token, and OV the centred logit, both "
             "of normalised token embeddings, without positions, biases or earlier layers.",
             self.vocabulary_note,
+            *self.key_notes,
             *offset_notes(self.offset),
         ]
 
@@ -81,7 +83,7 @@ class SkipTrigrams(Result):
         return [self.vocabulary.tokens(row) for row in ids]
 
 
-@torch.no_grad()
+@analysis
 def skip_trigrams(
     model: Model,
     head: HeadLike,
@@ -157,6 +159,7 @@ class SkipTrigramTables:
                 offset=model.rotary_offset(offset),
                 n_tokens=len(self._ids),
                 vocabulary_note=self._note,
+                key_notes=model.key_notes(head.layer),
                 vocabulary=model.vocabulary,
             )
 

@@ -13,7 +13,7 @@ from qkov.circuits.frequencies import FrequencySource, token_frequencies
 from qkov.errors import check_at_least, check_choice, check_fits
 from qkov.linalg.scores import centre
 from qkov.model.head import HeadLike
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.results import Result, offset_notes, result
 from qkov.text.batch import Text, token_ids
 from qkov.text.token import Token
@@ -56,7 +56,7 @@ class TokenTable(Result):
         return [*self.assumptions, *offset_notes(self.offset)]
 
 
-@torch.no_grad()
+@analysis
 def bigrams(
     model: Model, text: Text | None = None, *, k: int = 10, corpus: FrequencySource = None
 ) -> TokenTable:
@@ -87,7 +87,7 @@ def bigrams(
     )
 
 
-@torch.no_grad()
+@analysis
 def circuit_rows(
     model: Model,
     head: HeadLike,
@@ -115,7 +115,7 @@ def circuit_rows(
         k,
         f"Full {kind} circuit of {of}",
         names,
-        notes,
+        notes + model.key_notes(of.layer) * (kind == "QK"),
         largest=largest,
         offset=model.rotary_offset(offset) if kind == "QK" else None,
     )

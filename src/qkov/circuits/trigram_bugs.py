@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from qkov.circuits.skip_trigrams import SkipTrigrams, skip_trigrams
 from qkov.errors import check_at_least
 from qkov.model.head import HeadLike
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.progress import track
 from qkov.results import Result, result
 from qkov.text.batch import Text
-from qkov.text.corpus import Documents, documents, rereadable
+from qkov.text.corpus import Documents, corpus_documents, rereadable
 from qkov.views.table import Table
 
 _COLUMNS = ["source", "destination", "out", "strength", "seen", "right_after", "right_count"]
@@ -44,6 +44,7 @@ class SkipTrigramBugs(Result):
         ]
 
 
+@analysis
 def skip_trigram_bugs(
     model: Model,
     head: HeadLike,
@@ -65,7 +66,7 @@ def skip_trigram_bugs(
     """
     check_at_least("The window", window, 1)
     check_at_least("min_count", min_count, 1)
-    corpus = rereadable(corpus)
+    corpus = rereadable(corpus_documents(corpus))
     trigrams = skip_trigrams(
         model,
         head,
@@ -82,7 +83,7 @@ def skip_trigram_bugs(
 
 
 def _count(
-    model: Model, trigrams: SkipTrigrams, corpus: Documents, window: int
+    model: Model, trigrams: SkipTrigrams, corpus: Iterable[str], window: int
 ) -> Int[Tensor, "source destination out"]:
     """Occurrences by rank of destination and of out. The last out stands for any other token."""
     n_sources, k = trigrams.qk.shape
@@ -94,7 +95,7 @@ def _count(
 
     destination_ranks, out_ranks = ranks_of(trigrams.destination_ids), ranks_of(trigrams.out_ids)
     counts = torch.zeros(n_sources, (k + 1) ** 2, dtype=torch.long)
-    for text in track(documents(corpus), "Counting skip-trigrams"):
+    for text in track(corpus, "Counting skip-trigrams"):
         whole = torch.tensor(model.vocabulary.encode([text])[0], dtype=torch.long)
         for start in range(1, len(whole) - 1, _BLOCK):
             n_before = min(start, window)

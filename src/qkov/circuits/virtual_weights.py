@@ -15,7 +15,7 @@ from qkov.linalg.scores import ratio
 from qkov.linalg.topk import row_blocks
 from qkov.model.folding import fold_reader, fold_writer
 from qkov.model.head import HeadLike
-from qkov.model.model import Model
+from qkov.model.model import Model, analysis
 from qkov.results import Result, result
 from qkov.text.token import Token
 from qkov.text.vocabulary import Vocabulary
@@ -61,7 +61,7 @@ class VirtualWeights(Result):
         ]
 
 
-@torch.no_grad()
+@analysis
 def virtual_weights(model: Model, writer: HeadLike, reader: str, *, k: int = 20) -> VirtualWeights:
     """W_out^writer W_in^reader, with its k entries that are largest in size.
 

@@ -61,7 +61,7 @@ def score(
     text: TextArgument,
     head: HeadArgument,
     query: Position = -1,
-    key: Annotated[int | None, Option(help="A position; else the most attended after 0.")] = None,
+    key: Annotated[int | None, Option(help="A position; else the most attended token.")] = None,
     relative: Annotated[
         bool, Option("--relative", help="In JSON, give terms relative to the other keys.")
     ] = False,

@@ -10,7 +10,8 @@ import typer
 import qkov.cli.weights
 
 # isort: split
-import qkov.cli.activations  # noqa: F401 - importing them registers their commands, in this order
+import qkov.cli.activations
+import qkov.cli.training  # noqa: F401 - importing them registers their commands, in this order
 from qkov.cli.command import app
 from qkov.errors import QkovError
 from qkov.views.tokens import printable

@@ -29,6 +29,8 @@ CorpusOption = Annotated[
 Field = Annotated[str, Option(help="The field of a JSON record that holds its text.")]
 Offset = Annotated[int, Option(help="With rotary positions: query position minus key position.")]
 Seed = Annotated[int, Option(help="The seed of the random samples.")]
+Device = Annotated[str, Option(help="A torch device.")]
+AsJson = Annotated[bool, Option("--json", help="Print every row, as JSON.")]
 Bos = Annotated[bool, Option(help="Put the start token before text.")]
 K = Annotated[int, Option("-k", min=1, help="Tokens to list for each.")]
 VocabLimit = Annotated[int | None, Option(min=1, help="Use only so many of the commonest tokens.")]
@@ -38,7 +40,7 @@ def _loading(
     model: Annotated[str, Argument(help="A hub id, such as gpt2, or a folder.")],
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     tokenizer: Annotated[str | None, Option(help="Take it from this hub id or folder.")] = None,
-    device: Annotated[str, Option(help="A torch device.")] = "cpu",
+    device: Device = "cpu",
     dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
 ) -> Any:
     return qkov.load(model, revision=revision, tokenizer=tokenizer, device=device, dtype=dtype)
@@ -46,7 +48,7 @@ def _loading(
 
 def _printing(
     results: Any,
-    as_json: Annotated[bool, Option("--json", help="Print every row, as JSON.")] = False,
+    as_json: AsJson = False,
     top: Annotated[int, Option(min=1, help="Rows to show of a long table.")] = 20,
 ) -> None:
     show(results if isinstance(results, list) else [results], as_json, top)

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Complex, Float, Int
 from torch import Tensor
 
-from qkov.errors import InputError, check_at_least, check_fits
+from qkov.errors import IndexingError, InputError, check_at_least, check_fits
 from qkov.linalg.products import matmul
 from qkov.linalg.topk import row_topk
 
@@ -26,6 +26,7 @@ class LowRank:
 
     left: Tensor
     right: Tensor
+    __array_ufunc__ = None  # so that NumPy hands `array @ self` over
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
         left, right = torch.as_tensor(left), torch.as_tensor(right)
@@ -59,16 +60,20 @@ class LowRank:
             if self.inner <= other.inner:
                 return LowRank(self.left, _product(middle, other.right))
             return LowRank(_product(self.left, middle), other.right)
+        other = torch.as_tensor(other, device=self.left.device)
         if other.ndim == 1:
             return (self @ other[:, None]).dense()[..., 0]
         return LowRank(self.left, _product(self.right, other))
 
     def __rmatmul__(self, other: Tensor) -> Any:
+        other = torch.as_tensor(other, device=self.left.device)
         if other.ndim == 1:
             return self.T @ other
         return LowRank(_product(other, self.left), self.right)
 
     def __mul__(self, factor: float) -> LowRank:
+        if np.ndim(factor):
+            raise InputError("* takes a number. For a matrix product, use @.")
         return LowRank(self.left * float(factor), self.right)
 
     __rmul__ = __mul__
@@ -84,10 +89,14 @@ class LowRank:
         left, right = self.left, self.right
         n_batch = left.ndim - 2
         *batch, rows, columns = _one_index_per_axis(index, left.ndim)
-        for axis in reversed(range(n_batch)):
-            at = (*[slice(None)] * axis, batch[axis])
-            left, right = left[at], right[at]
-        return LowRank(left[..., _keep_axis(rows), :], right[..., _keep_axis(columns)])
+        try:
+            for axis in reversed(range(n_batch)):
+                at = (*[slice(None)] * axis, batch[axis])
+                left, right = left[at], right[at]
+            left, right = left[..., _keep_axis(rows), :], right[..., _keep_axis(columns)]
+        except (IndexError, TypeError, ValueError) as error:
+            raise IndexingError(f"Cannot index {self} with {index!r:.80}: {error}") from None
+        return LowRank(left, right)
 
     def dense(self) -> Float[Tensor, "*batch row column"]:
         check_fits(

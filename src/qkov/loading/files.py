@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qkov.errors import LoadError
+from qkov.files import expanded
 
 
 class Files(ABC):
@@ -29,7 +30,7 @@ class Files(ABC):
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Files:
-    path = Path(source).expanduser()
+    path = expanded(source)
     if not str(source).strip():
         raise LoadError("The model's name is empty. Give a hub id, such as gpt2, or a folder.")
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name too long for a file

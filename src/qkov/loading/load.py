@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qkov.errors import InputError, LoadError, UnsupportedError
-from qkov.loading import gpt2, gpt_neox, llama
+from qkov.loading import checkpoint, gpt2, gpt_neox, llama
 from qkov.loading.files import Files, locate
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors, read_tensors
@@ -38,20 +38,28 @@ def load(
     working_dtype = _working_dtype(dtype)
     own_files: Files | None
     if isinstance(source, str | os.PathLike):
+        if checkpoint.is_checkpoint(source):
+            if tokenizer is not None:
+                raise LoadError(
+                    f"{source} was trained with its own tokenizer. Leave out tokenizer=."
+                )
+            return checkpoint.read_model(
+                source, revision, working_dtype, usable_device(device or "cpu")
+            )
         files = locate(source, revision)
         settings = _read_settings(files)
         config = _read_config(settings)  # refuse a model before its weights download
-        place = _device(device or "cpu")
+        place = usable_device(device or "cpu")
         weights = Weights(_convert(config, settings, read_tensors(files)), working_dtype, place)
         name, own_files = files.name, files
     else:
         settings, state = _open_in_memory(source, revision)
         config = _read_config(settings)
         stored = _convert(config, settings, state)
-        place = _device(device or stored.embedding.W_E.device)
+        place = usable_device(device or stored.embedding.W_E.device)
         weights = Weights(stored, working_dtype, place, keep=False, check=_watch(state))
         name = getattr(source, "name_or_path", "")
-        own_files = locate(name) if name and tokenizer is None else None
+        own_files = _origin(name) if name and tokenizer is None else None
     vocabulary = read_vocabulary(
         own_files if tokenizer is None else tokenizer,
         settings,
@@ -108,6 +116,15 @@ def _open_in_memory(source: Any, revision: str | None) -> tuple[Settings, dict[s
     return Settings(source.config.to_dict()), state
 
 
+def _origin(name: str) -> Files | None:
+    """Where a model in memory came from, if that is still there. It can do without a tokenizer."""
+    try:
+        files = locate(name)
+        return files if files.find("config.json") else None
+    except LoadError:
+        return None
+
+
 def _watch(state: dict[str, Tensor]) -> Callable[[], None]:
     """The tensors are shared with their owner, whose next training step would change them."""
     tracked = [tensor for tensor in state.values() if not tensor.is_inference()]
@@ -133,9 +150,11 @@ def _working_dtype(dtype: str | torch.dtype) -> torch.dtype:
     )
 
 
-def _device(device: str | torch.device) -> torch.device:
+def usable_device(device: str | torch.device) -> torch.device:
     try:
-        return torch.zeros(1, device=device).device
+        probe = torch.zeros(1, device=device)
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"Cannot use the device {device!r}: {reason:.120}") from error

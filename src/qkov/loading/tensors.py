@@ -2,18 +2,19 @@
 
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from qkov.errors import LoadError, UnsupportedError
 from qkov.loading.files import Files
 from qkov.model.config import Config
 
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Constants that some versions of transformers save beside the weights.
 _BUFFERS = re.compile(r".*\.((attn|attention)\.(bias|masked_bias)|rotary_emb\.\w*inv_freq)")
@@ -69,24 +70,14 @@ class Tensors:
 
 
 def read_tensors(files: Files) -> dict[str, Tensor]:
-    readers: dict[str, Callable[[Path], dict[str, Tensor]]] = {
-        "model.safetensors": _read_safetensors,
-        "pytorch_model.bin": _read_pickle,
-    }
-    for name, read in readers.items():
+    for name in _FILE_NAMES:
         tensors: dict[str, Tensor] = {}
         for path in _shards(files, name):
-            try:
-                tensors |= read(path)
-            except Exception as error:  # neither library documents what it raises
-                raise LoadError(
-                    f"Cannot read the weights file {path}: it is truncated or damaged "
-                    f"({str(error).partition(chr(10))[0]:.120}). Download or save it again."
-                ) from error
+            tensors |= read_file(path)
         if tensors:
             return tensors
     raise LoadError(
-        f"{files.name} has no weights file: found neither {' nor '.join(readers)}, "
+        f"{files.name} has no weights file: found neither {' nor '.join(_FILE_NAMES)}, "
         "nor an index of shards. Download or save the model again."
     )
 
@@ -103,10 +94,14 @@ def _shards(files: Files, name: str) -> list[Path]:
     return paths
 
 
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    with safe_open(path, framework="pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
-
-
-def _read_pickle(path: Path) -> dict[str, Tensor]:
-    return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+def read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except Exception as error:  # neither library documents what it raises
+        reason = str(error).partition("\n")[0]
+        raise LoadError(
+            f"Cannot read the weights file {path}: it is missing, truncated or damaged "
+            f"({reason:.120}). Download or save it again."
+        ) from error

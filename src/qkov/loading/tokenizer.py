@@ -14,17 +14,27 @@ _ROLES = ("bos_token", "eos_token")  # the start token, then its stand-in
 
 
 def read_vocabulary(source: Any, settings: Settings, size: int, is_required: bool) -> Vocabulary:
-    """`source` is a model's files, a hub id, a folder, a tokenizer object, or None."""
+    tokenizer, names = read_tokenizer(source) if is_required else _find_tokenizer(source)
+    return Vocabulary(size, tokenizer, start_id(tokenizer, names, settings, size))
+
+
+def read_tokenizer(source: Any) -> tuple[Tokenizer, dict[str, Any]]:
+    """From a hub id, a folder or a tokenizer object, with the names of its special tokens."""
+    tokenizer, names = _find_tokenizer(source)
+    if tokenizer is None:
+        raise LoadError(f"{source} has no tokenizer.json.")
+    return tokenizer, names
+
+
+def _find_tokenizer(source: Any) -> tuple[Tokenizer | None, dict[str, Any]]:
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     tokenizer, names = _from_files(source) if isinstance(source, Files) else _from_object(source)
-    if tokenizer is None and is_required:
-        raise LoadError(f"{source.name} has no tokenizer.json.")
     if tokenizer is not None:
         # Both are saved with a tokenizer that was used for fine-tuning, and would change the text.
         tokenizer.no_truncation()
         tokenizer.no_padding()
-    return Vocabulary(size, tokenizer, _start_id(tokenizer, names, settings, size))
+    return tokenizer, names
 
 
 def _from_files(files: Files) -> tuple[Tokenizer | None, dict[str, Any]]:
@@ -50,7 +60,7 @@ def _from_object(source: Any) -> tuple[Tokenizer | None, dict[str, Any]]:
     return own_copy, {role: getattr(source, role, None) for role in _ROLES}
 
 
-def _start_id(
+def start_id(
     tokenizer: Tokenizer | None, names: dict[str, Any], settings: Settings, size: int
 ) -> int | None:
     for role in _ROLES:

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from qkov.errors import InputError, LoadError, check_at_least
+from qkov.errors import InputError, check_at_least
 from qkov.linalg.products import linear
 from qkov.linalg.scores import centre
 from qkov.model.config import Config
@@ -26,7 +26,7 @@ def fold_reader(
     """C diag(γ) W."""
     if reader.norm_gain is not None:
         weight = weight * reader.norm_gain[:, None]
-    return _finite(centre(weight, -2) if config.norm == "layer" else weight)
+    return centre(weight, -2) if config.norm == "layer" else weight
 
 
 def fold_bias(
@@ -43,7 +43,7 @@ def fold_writer(
     weight: Float[Tensor, "*batch d_model"], config: Config
 ) -> Float[Tensor, "*batch d_model"]:
     """W C."""
-    return _finite(centre(weight) if config.norm == "layer" else weight)
+    return centre(weight) if config.norm == "layer" else weight
 
 
 def normalised(
@@ -131,9 +131,3 @@ class FoldedUnembedding:
     @cached_property
     def _mean(self) -> Float[Tensor, " d_model"]:
         return self.raw.W_U.T.mean(0)
-
-
-def _finite(weight: Tensor) -> Tensor:
-    if not weight.sum().isfinite():
-        raise LoadError("The model's weights hold NaN or infinity. Use a sound checkpoint.")
-    return weight

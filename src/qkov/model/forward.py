@@ -99,7 +99,7 @@ class Forward:
         q = hooks("q", layer, lambda: self._project(placed, weights.W_Q, weights.b_Q))
         k = hooks("k", layer, lambda: self._project(placed, weights.W_K, weights.b_K))
         v = hooks("v", layer, lambda: self._project(x, weights.W_V, weights.b_V))
-        return self._attend(q, k, v, layer)
+        return self._attend(q, smear_keys(k, weights.smear), v, layer)
 
     def _project(
         self,
@@ -137,6 +137,16 @@ class Forward:
         W_pos = self.weights.embedding().W_pos
         assert W_pos is not None
         return W_pos[self.first_position : self.first_position + x.shape[1]]
+
+
+def smear_keys(
+    k: Float[Tensor, "*batch head pos d_head"], smear: Float[Tensor, " head"] | None
+) -> Float[Tensor, "*batch head pos d_head"]:
+    """σ(α) k_j + (1 − σ(α)) k_(j−1), as in Olsson et al. The first key stays as it is."""
+    if smear is None:
+        return k
+    previous = torch.cat([k[..., :1, :], k[..., :-1, :]], dim=-2)
+    return torch.lerp(previous, k, smear.sigmoid().to(k.dtype)[:, None, None])
 
 
 def norm_scale(x: Float[Tensor, "*batch d_model"], config: Config) -> Float[Tensor, "*batch 1"]:

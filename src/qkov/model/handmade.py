@@ -28,6 +28,7 @@ AXES = {
     "b_K": "layer kv_head d_head",
     "b_V": "layer kv_head d_head",
     "b_O": "layer d_model",
+    "smear": "layer head",
     "W_in": "layer d_model d_mlp",
     "W_gate": "layer d_model d_mlp",
     "W_out": "layer d_mlp d_model",
@@ -35,7 +36,7 @@ AXES = {
     "b_gate": "layer d_mlp",
     "b_out": "layer d_model",
 }
-_ATTENTION = ["W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O"]
+_ATTENTION = ["W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V", "b_O", "smear"]
 _MLP = ["W_in", "W_out", "W_gate", "b_in", "b_out", "b_gate"]
 _NEEDS = (
     dict.fromkeys(_ATTENTION, _ATTENTION[:4])
@@ -50,6 +51,7 @@ def assemble(
     *,
     positions: Positions | None = None,
     norm: NormKind = "none",
+    norm_eps: float = 1e-5,
     activation: str = "gelu",
     scale: float | None = None,
     rotary_base: float = 10_000.0,
@@ -85,6 +87,7 @@ def assemble(
         positions=positions,
         rotary_frequencies=tuple(frequencies) if positions == "rotary" else (),
         norm=norm,
+        norm_eps=norm_eps,
         activation=activation,
     )
     if config.n_ctx > sizes.get("ctx", config.n_ctx):

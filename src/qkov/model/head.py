@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
-from qkov.errors import InputError
+from qkov.errors import InputError, whole_number
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
 from qkov.model.config import Config
@@ -92,14 +92,14 @@ def head_name(layer: int, index: int) -> str:
     return f"{layer}.{index}"
 
 
-def parse_head(head: object, n_layers: int, n_heads: int) -> tuple[int, int]:
+def parse_head(head: Any, n_layers: int, n_heads: int) -> tuple[int, int]:
     """The layer and index of a head given as "5.5", "L5H5" or (5, 5)."""
     match head:
         case Head():
             layer, index = head.layer, head.index
         case str() if spelled := _SPELLINGS.fullmatch(head.strip()):
             layer, index = (int(number) for number in spelled.groups() if number)
-        case [Integral() as first, Integral() as second]:
+        case [first, second] if None not in (whole_number(first), whole_number(second)):
             layer, index = int(first), int(second)
         case _:
             raise InputError(f'{head!r} is not a head. Write it as "5.5", "L5H5" or (5, 5).')

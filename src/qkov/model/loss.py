@@ -44,4 +44,4 @@ def summed_loss(
 
 def check_predicts(n_predicted: int) -> None:
     if n_predicted == 0:
-        raise InputError("The text has no token to predict. Give at least two tokens.")
+        raise InputError("The text is empty or has no token to predict. Give two or more tokens.")

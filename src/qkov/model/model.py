@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from qkov.errors import InputError, check_index
+from qkov.errors import InputError, check_index, whole_number
 from qkov.model.config import Config
 from qkov.model.folding import FoldedAttention, FoldedUnembedding, fold_writer
 from qkov.model.forward import Forward
@@ -22,10 +21,14 @@ from qkov.model.hooks import Hooks
 from qkov.model.run import Address, Edit, Run
 from qkov.model.weights import Weights
 from qkov.text.batch import Batch, Text, Texts, grouped, whole_rows, window_rows
-from qkov.text.corpus import Corpus
+from qkov.text.corpus import names_files
 from qkov.text.vocabulary import Vocabulary
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 BATCH_TOKENS = 1024
+_LONGEST_WINDOW = 2048
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,7 +60,7 @@ class Model:
         self,
         text: Text,
         *,
-        keep: Address | Iterable[Address] = (),
+        keep: Address | Iterable[Address] | None = None,
         edit: Mapping[Address, Edit] | None = None,
         bos: bool = True,
     ) -> Run:
@@ -66,10 +69,13 @@ class Model:
         An edit is a number, a tensor, or a function of the activation. What is kept is the value
         after any edit. `qkov.SITES` lists the sites and their axes.
         """
-        return Run(self.forward(), self.batch(text, bos=bos), keep, edit or {})
+        return Run(self.forward(), self.batch(text, bos=bos), keep or (), edit or {})
 
     def tokenize(self, text: Text, *, bos: bool = True) -> Int[Tensor, "batch pos"]:
-        """Text gets exactly one start token, unless `bos=False`. Ids are used as given."""
+        """Text gets exactly one start token, unless `bos=False`. Ids are used as given.
+
+        Shorter texts are padded on the right. Passed back as ids, that padding counts as tokens.
+        """
         return self.batch(text, bos=bos).ids
 
     def tokens(self, text: Text, *, bos: bool = True) -> list[str]:
@@ -89,7 +95,7 @@ class Model:
         listed: list[Any] = [heads]
         if isinstance(heads, Iterable) and not isinstance(heads, str):
             listed = list(heads)
-        if listed and isinstance(listed[0], Integral):
+        if listed and whole_number(listed[0]) is not None:
             listed = [listed]
         found = {self.head(head) for head in listed}
         if not found:
@@ -116,6 +122,11 @@ class Model:
     def device(self) -> torch.device:
         return self.weights.device
 
+    @property
+    def window(self) -> int:
+        """The length into which long text is cut."""
+        return min(self.config.n_ctx, _LONGEST_WINDOW)
+
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
 
@@ -139,11 +150,10 @@ class Model:
 
         Files are cut into windows. Other text that overflows is an error, unless `split`.
         """
-        n_ctx = self.config.n_ctx
-        if isinstance(text, Corpus | os.PathLike):
-            rows = window_rows(text, self.vocabulary, min(n_ctx, BATCH_TOKENS), bos)
+        if split or names_files(text):
+            rows = window_rows(text, self.vocabulary, self.window, bos)
         else:
-            rows = (window_rows if split else whole_rows)(text, self.vocabulary, n_ctx, bos)
+            rows = whole_rows(text, self.vocabulary, self.config.n_ctx, bos)
         return map(self._pad, grouped(rows, BATCH_TOKENS))
 
     def one_text(self, text: Text, *, bos: bool = True) -> Int[Tensor, " pos"]:
@@ -151,6 +161,11 @@ class Model:
         if len(ids) != 1:
             raise InputError(f"This takes one text at a time, got {len(ids)}.")
         return ids[0]
+
+    def key_notes(self, layer: int) -> list[str]:
+        if self.weights.stored.attention[layer].smear is None:
+            return []
+        return ["Keys are smeared: a key token's score is shared with the position after it."]
 
     def position(self, name: str, position: int, ids: Int[Tensor, " pos"]) -> int:
         try:
@@ -164,3 +179,20 @@ class Model:
 
     def _pad(self, rows: list[Tensor]) -> Batch:
         return Batch.of(rows, self.vocabulary.resting_id, self.device)
+
+
+def analysis(function: Callable[P, R]) -> Callable[P, R]:
+    """A function whose first argument is a `Model`, run without gradients."""
+
+    @wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        model = args[0] if args else kwargs.get("model")
+        if not isinstance(model, Model):
+            raise InputError(
+                f"{function.__name__} takes a qkov.Model first, got {type(model).__name__}. "
+                "Open it with qkov.load."
+            )
+        with torch.no_grad():
+            return function(*args, **kwargs)
+
+    return checked

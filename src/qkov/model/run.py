@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from numbers import Real
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -21,6 +23,8 @@ from qkov.text.batch import Batch
 Address = str | tuple[str, int] | tuple[str, int, int]
 Edit = Callable[[Tensor], Tensor | None] | Tensor | float | int
 
+_FOR_LATER_KEYS = {"scores": -torch.inf, "pattern": 0.0}
+
 
 @dataclass(frozen=True)
 class _Selection:
@@ -33,11 +37,12 @@ class _Selection:
 
     @classmethod
     def parse(cls, address: Address, config: Config) -> _Selection:
-        site, *parts = address.split(".") if isinstance(address, str) else address
+        given: object = address.split(".") if isinstance(address, str) else address
+        site, *parts = given if isinstance(given, tuple | list) and given else [address]
         check_choice("The site", site, SITES)
         layers = layers_of(str(site), config)
         has_heads = " head " in SITES[str(site)]
-        numbers = [int(part) for part in parts if str(part).removeprefix("-").isdecimal()]
+        numbers = [int(str(part)) for part in parts if str(part).removeprefix("-").isdecimal()]
         if len(numbers) != len(parts) or len(numbers) > 1 + has_heads:
             forms = f"{site}, {site}.LAYER" + f" or {site}.LAYER.HEAD" * has_heads
             raise InputError(f"Cannot read the address {address!r}. Write {forms}.")
@@ -64,9 +69,11 @@ class Run:
     ) -> None:
         self._forward, self._batch = forward, batch
         self._kept: dict[tuple[Place, int | None], Tensor] = {}
+        if not isinstance(edit, Mapping):
+            raise InputError('edit maps addresses to changes, as in {"head_out.5.1": 0}.')
         for address, change in edit.items():
             at = _Selection.parse(address, forward.config)
-            forward.hooks.add(at.site, at.layers, _editor(change, at.head, address))
+            forward.hooks.add(at.site, at.layers, _editor(change, at, address))
         kept = [_Selection.parse(address, forward.config) for address in _addresses(keep)]
         check_fits(
             sum(self._n_numbers(at) for at in kept),
@@ -86,6 +93,13 @@ class Run:
         at = _Selection.parse(address, self._forward.config)
         layers = [self._lookup((at.site, layer), at.head, address) for layer in at.layers]
         return layers[0] if at.is_one_layer else torch.stack(layers)
+
+    def __contains__(self, address: Address) -> bool:
+        at = _Selection.parse(address, self._forward.config)
+        return all(
+            ((at.site, layer), at.head) in self._kept or ((at.site, layer), None) in self._kept
+            for layer in at.layers
+        )
 
     @property
     def ids(self) -> Int[Tensor, "batch pos"]:
@@ -134,11 +148,13 @@ def _addresses(keep: Address | Iterable[Address]) -> Iterable[Address]:
     match keep:
         case str() | (str(), int(), *_):
             return [keep]  # type: ignore[list-item]
-    return keep
+    return keep if isinstance(keep, Iterable) else [keep]
 
 
-def _editor(change: Edit, head: int | None, address: Address) -> Hook:
-    at = slice(None) if head is None else head
+def _editor(change: Edit, selection: _Selection, address: Address) -> Hook:
+    if not (callable(change) or isinstance(change, Tensor | np.ndarray | Real)):
+        raise InputError(f"An edit is a number, a tensor or a function, got {change!r:.80}.")
+    at = slice(None) if selection.head is None else selection.head
 
     def edit(x: Tensor, layer: int) -> Tensor:
         part = x[:, at].clone()  # the user's function may write in place and return nothing
@@ -152,6 +168,9 @@ def _editor(change: Edit, head: int | None, address: Address) -> Hook:
                 f"The edit of {address!r} has shape {list(new.shape)}, "
                 f"but the activation has shape {list(part.shape)}."
             ) from None
+        if selection.site in _FOR_LATER_KEYS:  # no edit lets a query see the future, or padding
+            is_later = torch.ones_like(x[0, 0], dtype=torch.bool).triu(1)
+            return edited.masked_fill(is_later, _FOR_LATER_KEYS[selection.site])
         return edited
 
     return edit

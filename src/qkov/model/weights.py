@@ -10,6 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from qkov.errors import LoadError
+
 # A model larger than this, once widened, is converted anew at each use and never held whole.
 _RESIDENT_BYTES = 8 * 2**30
 
@@ -38,6 +40,7 @@ class Attention(Reader):
     b_K: Float[Tensor, "kv_head d_head"] | None = None
     b_V: Float[Tensor, "kv_head d_head"] | None = None
     b_O: Float[Tensor, " d_model"] | None = None
+    smear: Float[Tensor, " head"] | None = None  # the logit of a key's share of itself
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -108,6 +111,7 @@ class Weights:
         fits = device.type != "cpu" or stored.n_numbers * dtype.itemsize <= _RESIDENT_BYTES
         self._keeps = keep and fits
         self._kept: dict[object, Any] = {}
+        self._checked: set[object] = set()
 
     def embedding(self) -> Embedding:
         return self._ready(self.stored.embedding)
@@ -127,6 +131,9 @@ class Weights:
         ready: Part | None = self._kept.get(part)
         if ready is None:
             ready = replace(part, **{name: self._convert(t) for name, t in _tensors(part).items()})
+            if part not in self._checked:
+                _check_finite(ready)
+                self._checked.add(part)
             if self._keeps:
                 self._kept[part] = ready
         return ready
@@ -136,6 +143,12 @@ class Weights:
         by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         has_gaps = not tensor.permute(by_stride).is_contiguous()
         return tensor.to(self.device, self.dtype, copy=has_gaps and self._keeps)
+
+
+def _check_finite(part: Any) -> None:
+    for name, tensor in _tensors(part).items():
+        if not tensor.detach().sum().isfinite():
+            raise LoadError(f"The model's {name} holds NaN or infinity. Use a sound checkpoint.")
 
 
 def _tensors(part: Any) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +13,23 @@ from plotly.offline import get_plotlyjs
 
 from qkov.activations.probes import SCORES
 from qkov.circuits.frequencies import FrequencySource
-from qkov.model.model import Model
+from qkov.files import replacing
+from qkov.model.model import Model, analysis
 from qkov.report.findings import findings
-from qkov.report.output import replacing
 from qkov.report.survey import ROLE_THRESHOLD, HeadSurvey, Survey, ranked, survey
+from qkov.text.batch import Text
 from qkov.views.figures import polar_points
 from qkov.views.tokens import printable, quoted
 
 _N_PATHS = 15
 
 
-@torch.no_grad()
+@analysis
 def write_report(
     model: Model,
     path: str | os.PathLike[str],
     *,
-    texts: str | Sequence[str] = (),
+    texts: str | Iterable[Text] = (),
     corpus: FrequencySource = None,
     vocab_limit: int | None = None,
     seed: int = 0,
@@ -42,16 +43,12 @@ def write_report(
             model, [texts] if isinstance(texts, str) else texts, corpus, vocab_limit, seed
         )
         topics = findings(found)
-        file.write(_render(found, topics))
+        file.write(_report(found, topics).encode())
     return [sentence for sentences in topics.values() for sentence in sentences]
 
 
-def _render(found: Survey, topics: dict[str, list[str]]) -> str:
-    environment = Environment(
-        loader=PackageLoader("qkov.report"), autoescape=True, undefined=StrictUndefined
-    )
-    environment.filters |= {"quoted": quoted, "printable": printable}
-    figures = {f"text-{i}": e.plot(_N_PATHS) for i, (_, e) in enumerate(found.explanations)}
+def _report(found: Survey, topics: dict[str, list[str]]) -> str:
+    figures = {f"text-{i}": e.plot(_N_PATHS) for i, e in enumerate(found.explanations)}
     data: dict[str, Any] = {"heads": {}}
     if heads := found.heads:
         first = [*heads.induction_heads, *ranked(found.model, heads.copying.values)][0]
@@ -64,10 +61,19 @@ def _render(found: Survey, topics: dict[str, list[str]]) -> str:
             for kind, scores in heads.composition.items():
                 figures[f"{kind}-composition"] = scores.plot(marked=feeds if kind == "K" else [])
             figures["induction"] = heads.induction_test.plot(heads.probes.prefix_matching)
-    data["figures"] = {name: figure.to_plotly_json() for name, figure in figures.items()}
-    return environment.get_template("report.html").render(
-        survey=found, findings=topics, threshold=ROLE_THRESHOLD, data=data, plotly=get_plotlyjs()
+    return render(
+        "report.html", figures, data, survey=found, findings=topics, threshold=ROLE_THRESHOLD
     )
+
+
+def render(template: str, figures: dict[str, Any], data: dict[str, Any], **context: Any) -> str:
+    """A page whose script draws the figures by name, and can read `data`."""
+    environment = Environment(
+        loader=PackageLoader("qkov.report"), autoescape=True, undefined=StrictUndefined
+    )
+    environment.filters |= {"quoted": quoted, "printable": printable}
+    data = data | {"figures": {name: figure.to_plotly_json() for name, figure in figures.items()}}
+    return environment.get_template(template).render(data=data, plotly=get_plotlyjs(), **context)
 
 
 def _head_pages(model: Model, heads: HeadSurvey) -> dict[str, Any]:

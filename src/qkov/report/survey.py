@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import sqrt
 
@@ -22,6 +22,7 @@ from qkov.circuits.token_tables import TokenTable, bigrams
 from qkov.model.head import Head
 from qkov.model.model import Model
 from qkov.progress import track
+from qkov.text.batch import Text
 
 ROLE_THRESHOLD = 0.4  # the share of its attention that earns a head the name of a pattern
 _TABLE_OPERATIONS = 1.3e12  # for all skip-trigram tables together: seconds on a laptop
@@ -33,7 +34,6 @@ class Feed:
     """An induction head's strongest K edge from a previous-token head, and what cutting it does."""
 
     writer: Head
-    composition: float
     after_cut: float
     control: Head | None  # the earlier head with the least previous-token attention
     after_control_cut: float | None
@@ -54,15 +54,14 @@ class HeadSurvey:
 class Survey:
     model: Model
     bigrams: TokenTable
-    explanations: list[tuple[str, Expansion]]
+    explanations: list[Expansion]
     heads: HeadSurvey | None  # None in a zero-layer model
 
 
 def survey(
-    model: Model, texts: Sequence[str], corpus: FrequencySource, vocab_limit: int | None, seed: int
+    model: Model, texts: Iterable[Text], corpus: FrequencySource, vocab_limit: int | None, seed: int
 ) -> Survey:
-    for text in texts:  # a bad one should not cost the wait
-        model.one_text(text)
+    rows = [model.one_text(text) for text in texts]  # first, so that a bad one costs no wait
     frequencies = token_frequencies(model, corpus)
     limit = _affordable_vocabulary(model) if vocab_limit is None else vocab_limit
     tables = SkipTrigramTables(model, frequencies, limit)
@@ -87,7 +86,7 @@ def survey(
                 )
             ],
         )
-    explanations = [(text, expand_logit(model, text)) for text in texts]
+    explanations = [expand_logit(model, ids) for ids in rows]
     return Survey(model, bigrams(model, k=_N_PER_SOURCE, corpus=frequencies), explanations, heads)
 
 
@@ -121,7 +120,6 @@ def _induction_heads(
         has_control = bool(previous.min() < ROLE_THRESHOLD)
         return Feed(
             writer,
-            float(scores[writer.layer, writer.index]),
             cut(writer, reader),
             control if has_control else None,
             cut(control, reader) if has_control else None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -70,6 +70,8 @@ def window_rows(text: Texts, vocabulary: Vocabulary, window: int, bos: bool) -> 
     the last token of the window before.
     """
     for item in _items(text):
+        if isinstance(item, str) and not item and not isinstance(text, str):
+            continue  # data sets are full of blank lines
         row = _row(item, vocabulary, bos)
         for start in range(0, len(row) - 1, window - 1):
             opener = row[:1] if bos and isinstance(item, str) else row[start : start + 1]
@@ -78,6 +80,8 @@ def window_rows(text: Texts, vocabulary: Vocabulary, window: int, bos: bool) -> 
 
 def token_ids(text: Text, vocabulary: Vocabulary) -> Int[Tensor, " token"]:
     """All the tokens in one row, to be looked up one by one: no start token, and no limit."""
+    if isinstance(text, str) and (token_id := vocabulary.lookup(text)) is not None:
+        return torch.tensor([token_id])
     return torch.cat([_row(item, vocabulary, bos=False) for item in _items(text)])
 
 
@@ -97,6 +101,8 @@ def grouped(rows: Iterable[Tensor], n_tokens: int) -> Iterator[list[Tensor]]:
 
 def _items(text: Any) -> Iterator[Any]:
     """Each text, as a string or as a sequence of ids."""
+    if isinstance(text, Mapping):
+        raise InputError('Got a dictionary as text. From a tokenizer, pass its ["input_ids"].')
     if isinstance(text, Tensor | np.ndarray):
         text = [text] if text.ndim < 2 and not _holds_strings(text) else text
     elif isinstance(text, Sequence) and len(text) > 0 and isinstance(text[0], Integral):

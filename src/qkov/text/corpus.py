@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from qkov.errors import InputError
+from qkov.files import expanded
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 _PASSAGE = 2**18  # characters
+_FILE_NAME = re.compile(r"\S*(/\S*|\.(txt|jsonl?|gz|md|py))", re.IGNORECASE)
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
 
 
@@ -26,7 +28,7 @@ class Corpus:
     """
 
     def __init__(self, *paths: PathLike, field: str = "text") -> None:
-        self.files = [file for path in paths for file in _files(Path(path).expanduser())]
+        self.files = [file for path in paths for file in _files(expanded(path))]
         self.field = field
         if not self.files:
             raise InputError(f"The corpus has no files: {', '.join(map(str, paths)) or 'no path'}.")
@@ -35,31 +37,53 @@ class Corpus:
         return f"Corpus({len(self.files)} files)"
 
     def __iter__(self) -> Iterator[str]:
+        return (text for _, text in self.passages())
+
+    def passages(self) -> Iterator[tuple[bool, str]]:
+        """Each string, after whether it opens a document."""
         for file in self.files:
             try:
                 yield from self._read(file)
             except (OSError, EOFError, zlib.error) as error:
                 raise InputError(f"Cannot read {file}: {error}") from error
 
-    def _read(self, file: Path) -> Iterator[str]:
+    def _read(self, file: Path) -> Iterator[tuple[bool, str]]:
         name = file.name.lower()
         opener = gzip.open if name.endswith(".gz") else open
         with opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
             if name.removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
-                texts = _records(stream, file, self.field)
+                for record in _records(stream, file, self.field):
+                    yield from _of_document([record])
             else:
-                texts = _passages(stream, file)
-            yield from filter(None, texts)
+                yield from _of_document(_passages(stream, file))
 
 
 Documents = Corpus | os.PathLike[str] | str | Iterable[str]
 
 
 def documents(source: Documents) -> Iterable[str]:
-    """A string is text, never a file name. Files come as a `Path` or a `Corpus`."""
+    """A string is text, never a file name. Files come as a `Corpus`, or one or more `Path`s."""
     if isinstance(source, os.PathLike):
         return Corpus(source)
+    if isinstance(source, list | tuple) and names_files(source):
+        return Corpus(*source)
     return [source] if isinstance(source, str) else source
+
+
+def corpus_documents(source: Documents) -> Iterable[str]:
+    """For a `corpus=` argument, where one string could as well be the name of a file."""
+    is_name = isinstance(source, str) and (os.path.exists(source) or _FILE_NAME.fullmatch(source))  # noqa: PTH110
+    if is_name or not isinstance(source, Iterable | os.PathLike):
+        raise InputError(
+            f"Cannot use {source!r:.80} as a corpus. Give files as qkov.Corpus(path) or a Path, "
+            "and text as a list of strings."
+        )
+    return documents(source)
+
+
+def names_files(source: object) -> bool:
+    paths = source if isinstance(source, list | tuple) and source else [source]
+    return isinstance(source, Corpus) or all(isinstance(path, os.PathLike) for path in paths)
 
 
 def rereadable(source: T) -> T | list[Any]:
@@ -68,8 +92,8 @@ def rereadable(source: T) -> T | list[Any]:
 
 
 def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"The corpus path {path} does not exist.")
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        raise InputError(f"The corpus path {path!s:.200} does not exist.")
     if not path.is_dir():
         return [path]
     return sorted(
@@ -77,6 +101,10 @@ def _files(path: Path) -> list[Path]:
         for file in path.rglob("*")
         if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
     )
+
+
+def _of_document(texts: Iterable[str]) -> Iterator[tuple[bool, str]]:
+    return ((i == 0, text) for i, text in enumerate(filter(None, texts)))
 
 
 def _passages(stream: TextIO, file: Path) -> Iterator[str]:

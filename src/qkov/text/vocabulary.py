@@ -25,7 +25,14 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 class Vocabulary:
     """`size` ids, of which a tokenizer, if there is one, may name only the first part."""
 
-    def __init__(self, size: int, tokenizer: Tokenizer | None, start_id: int | None) -> None:
+    def __init__(
+        self,
+        size: int,
+        tokenizer: Tokenizer | None,
+        start_id: int | None,
+        counts: Int[Tensor, " vocab"] | None = None,
+    ) -> None:
+        self.counts = counts  # in the training corpus, where that is known
         self.size = size
         self.tokenizer = tokenizer
         self.start_id = start_id
@@ -58,12 +65,21 @@ class Vocabulary:
             return self.check_id(int(token))
         if not isinstance(token, str):
             raise InputError(f"The {role} must be one token, as text or an id; got {token!r}.")
+        if (token_id := self.lookup(token)) is not None:
+            return token_id
         [ids] = self.encode([token])
         if len(ids) != 1:
             raise InputError(
                 f"The {role} must be one token, but {token!r} is {len(ids)}: {self.spell(ids)}."
             )
         return ids[0]
+
+    def lookup(self, text: str) -> int | None:
+        """The token that reads as this text. SentencePiece would encode it after a space."""
+        if self.tokenizer is None or self._is_byte_level or not text.isprintable():
+            return None
+        token_id = self.tokenizer.token_to_id(text.replace(" ", "▁"))
+        return None if token_id is None else self.check_id(token_id)
 
     def check_id(self, token_id: int) -> int:
         if not 0 <= token_id < self.size:

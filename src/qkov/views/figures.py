@@ -19,7 +19,7 @@ def head_map(
 ) -> go.Figure:
     trace = _heatmap(values, limits, hovertemplate="%{y}.%{x}: %{z:.3f}<extra></extra>")
     n_layers, n_heads = values.shape
-    return _figure(
+    return framed(
         [trace],
         title,
         xaxis={"title": "head", "dtick": 1 + n_heads // 17},
@@ -43,7 +43,7 @@ def labelled_map(
         x=[for_plotly(label) for label in columns[1]],
         hovertemplate=f"{rows[0]} %{{y}}<br>{columns[0]} %{{x}}<br>%{{z:.3f}}<extra></extra>",
     )
-    return _figure(
+    return framed(
         [trace],
         title,
         xaxis=axis | {"title": columns[0]},
@@ -63,7 +63,7 @@ def bars(labels: Sequence[str], values: Sequence[float], title: str, unit: str) 
         hovertemplate="%{x:.3f}<extra></extra>",
     )
     ticks = {"tickvals": list(range(len(labels))), "ticktext": [for_plotly(s) for s in labels]}
-    return _figure(
+    return framed(
         [trace],
         title,
         xaxis={"title": unit},
@@ -83,7 +83,7 @@ def spectrum(eigenvalues: Complex[Tensor, " n"], title: str) -> go.Figure:
     )
     angles = {"tickvals": [0, 90, 180, 270], "ticktext": ["+", "+i", "−", "−i"]}
     radii = {"type": "log", "dtick": 1, "angle": 90, "tickangle": 90, "exponentformat": "power"}
-    return _figure([trace], title, polar={"angularaxis": angles, "radialaxis": radii})
+    return framed([trace], title, polar={"angularaxis": angles, "radialaxis": radii})
 
 
 def polar_points(eigenvalues: Complex[Tensor, " n"]) -> dict[str, list[float]]:
@@ -113,7 +113,7 @@ def induction_plane(
         marker=marker,
         hovertemplate="%{customdata}: OV %{x:.2f}, QK %{y:.2f}<extra></extra>",
     )
-    return _figure(
+    return framed(
         [trace],
         title,
         xaxis={"title": "OV positivity (copies)", "range": [-1.08, 1.08]},
@@ -167,7 +167,7 @@ def composition_graph(
         hoverinfo="text",
     )
     plain = {"showgrid": False, "zeroline": False}
-    return _figure(
+    return framed(
         [*lines, nodes],
         title,
         xaxis={"title": "layer", "dtick": 1 + n_layers // 33} | plain,
@@ -189,7 +189,7 @@ def _heatmap(values: Tensor, limits: tuple[float, float] | None, **options: Any)
     )
 
 
-def _figure(traces: list[Any], title: str, **layout: Any) -> go.Figure:
+def framed(traces: list[Any], title: str, **layout: Any) -> go.Figure:
     shared = {
         "title": {"text": for_plotly(title), "font": {"size": 15}},
         "template": "plotly_white",

@@ -1,0 +1,1 @@
+"""The claims of the two papers, each a measurement with a threshold."""

@@ -1,0 +1,1 @@
+"""Training small models, and measuring them as they learn."""
