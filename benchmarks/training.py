@@ -80,8 +80,9 @@ def main(n_steps):
         peer = []
         for rate in RATES:
             peer.append(train_peer(dataset, rate, n_steps))
+            seconds, loss = peer[-1]
             print(
-                f"TransformerLens, rate {rate:g}, {n_steps} steps: {peer[-1][0]:.1f} s, loss {peer[-1][1]:.3f}",
+                f"TransformerLens, rate {rate:g}: {seconds:.1f} s, loss {loss:.3f}",
                 flush=True,
             )
         peer_seconds, target = min(peer, key=lambda run: run[1])

@@ -26,7 +26,7 @@ SMALL |= {"steps": 12, "snapshots": 3, "batch_tokens": 64}
 WORDS = [*samples.PROSE.split(), "naïve", "日本語", "\n"]
 TEXTS = [" ".join(random.Random(i).choices(WORDS, k=60)) + " end" for i in range(60)]
 FIXTURE = Path(__file__).parent / "format-1"
-FIXTURE_LOSS = 0.0  # as the release that wrote it computed
+FIXTURE_LOSS = 3.7248993  # as the release that wrote it computed
 
 
 def train(folder, corpus=TEXTS, **settings):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -28,7 +30,8 @@ def section(
     model: Model, zero_layers: Model, held_out: Int[Tensor, "window pos"], seed: int
 ) -> Section:
     losses = [float(in_context_learning(m, held_out).losses.mean()) for m in (zero_layers, model)]
-    copying, gaussian = copying_scores(model), copying_scores(_gaussian_twin(model, seed))
+    twin = _gaussian_twin(model, seed)
+    copying, gaussian = copying_scores(model), copying_scores(twin)
     copier = model.heads[int(copying.values.argmax())]
     trigrams = skip_trigrams(model, copier, n_sources=50, k=5)
     is_copied = (trigrams.out_ids == trigrams.source_ids[:, None]) & (trigrams.ov > 0)
@@ -79,11 +82,11 @@ def section(
         ),
         Claim(
             "The tables show skip-trigram bugs",
-            f"unattested combinations of two parts that are each attested {_WELL_ATTESTED} times",
+            "unattested pairings of well-attested parts, as a multiple of Gaussian heads'",
             "keep … in → bay",
-            len(bugs.rows),
+            len(bugs.rows) / max(1, len(_bugs(twin, held_out).rows)),
             "at least",
-            10,
+            3,
         ),
         Claim(
             "Some heads are positional",
@@ -132,7 +135,10 @@ def _gaussian_twin(model: Model, seed: int) -> Model:
     config = model.config
     shape = (4, _N_GAUSSIAN_LAYERS, config.n_heads, config.d_model, config.d_head)
     W_Q, W_K, W_V, W_O = torch.randn(shape, generator=seeded(seed))
-    return Model.from_weights(model.W_E, model.W_U, W_Q=W_Q, W_K=W_K, W_V=W_V, W_O=W_O.mT)
+    twin = Model.from_weights(
+        model.W_E, model.W_U, W_Q=W_Q, W_K=W_K, W_V=W_V, W_O=W_O.mT, norm=config.norm
+    )
+    return replace(twin, vocabulary=model.vocabulary)
 
 
 def _rebuilding_error(model: Model, ids: Int[Tensor, " pos"]) -> float:
@@ -161,16 +167,17 @@ def _attention_by_offset(
 
 
 def _bugs(model: Model, held_out: Int[Tensor, "window pos"]) -> Table:
+    """Of the first layer: a source with a destination, and with an out, each seen ten times."""
+    heads = model.heads[: model.config.n_heads]
     tokenizer = model.vocabulary.tokenizer
     assert tokenizer is not None
     text = [tokenizer.decode(held_out[:, 1:].flatten().tolist())]
     tables = [
-        skip_trigram_bugs(model, head, text, min_count=_WELL_ATTESTED).table()
-        for head in model.heads
+        skip_trigram_bugs(model, head, text, min_count=_WELL_ATTESTED).table() for head in heads
     ]
     rows = [
         (str(head), *row)
-        for head, table in zip(model.heads, tables, strict=True)
+        for head, table in zip(heads, tables, strict=True)
         for row, right_count in zip(table.rows, table.columns["right_count"], strict=True)
         if right_count >= _WELL_ATTESTED
     ]

@@ -30,7 +30,7 @@ def recipes(steps: int, seed: int) -> dict[str, Recipe]:
     base = Recipe(steps=steps, seed=seed)
     return {
         "0L": replace(base, layers=0, snapshots=1),
-        "1L": replace(base, layers=1, heads=8, d_head=32),
+        "1L": replace(base, layers=1, heads=12, d_head=16),
         "2L": replace(base, layers=2),
         "1L-smeared": replace(base, layers=1, smeared_keys=True, steps=steps // 3, snapshots=1),
     }
