@@ -28,6 +28,7 @@ from .errors import QkovError as QkovError
 from .errors import TooLargeError as TooLargeError
 from .errors import UnsupportedError as UnsupportedError
 from .linalg.lowrank import LowRank as LowRank
+from .loading.checkpoint import read_held_out as read_held_out
 from .loading.load import load as load
 from .model.head import Head as Head
 from .model.hooks import SITES as SITES

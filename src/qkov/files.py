@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from qkov.errors import InputError
 
+DRAFTS = ".*.qkov-part"
+
 
 def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises on an unknown user
@@ -17,7 +19,7 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a draft at once, so a bad path shows before long work. Success moves it into place."""
     target = expanded(path).resolve()
-    draft = target.parent / f".{target.name[:100]}.{os.getpid()}.part"
+    draft = target.parent / f".{target.name[:100]}.{os.getpid()}.qkov-part"
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"Cannot write {path}: it is not a regular file. Give a file name.")

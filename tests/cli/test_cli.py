@@ -149,3 +149,15 @@ def test_help_does_not_import_torch(arguments):
     assert "Usage: qkov" in done.stdout
     assert "qkov.cli.command" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_train_and_history(run, tmp_path):
+    (corpus := tmp_path / "a.txt").write_text(samples.PROSE * 100, encoding="utf-8")
+    options = ["-o", tmp_path / "run", "--layers", 1, "--context", 16, "--batch-tokens", 64]
+    code, out, _ = run("train", corpus, *options, "--steps", 30, "--snapshots", 2, "--json")
+    assert (code, len(json.loads(out)["rows"])) == (0, 15)
+    rows = json.loads(run("history", tmp_path / "run", "--json")[1])["rows"]
+    assert [row["step"] for row in rows] == [0, 15, 30]
+    assert rows[-1]["loss"] < rows[0]["loss"] - 1
+    code, _, err = run("train", corpus, *options, "--steps", 31, "--snapshots", 2)
+    assert (code, "holds a run with steps=30" in err) == (2, True)

@@ -50,7 +50,7 @@ def test_the_page_shows_failures_as_failures(untrained, browser):
 
 
 def test_a_short_real_training_grows_an_induction_circuit(tmp_path):
-    model = qkov.train(output=tmp_path, steps=1200, snapshots=4)
+    model = qkov.train(output=tmp_path, snapshots=4)
     section = two_layers.section(model, checkpoint.read_held_out(tmp_path), seed=0)
     assert [claim.claim for claim in section.claims if not claim.holds] == []
     history = qkov.measure_training(tmp_path)

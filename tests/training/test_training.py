@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def train(folder, corpus=TEXTS, **settings):
 
 def contents(folder):
     files = [f for f in folder.rglob("*") if f.is_file() and run_folder.WORK not in f.parts]
-    return {f.relative_to(folder): f.read_bytes() for f in files if f.suffix != ".part"}
+    return {f.relative_to(folder): f.read_bytes() for f in files}
 
 
 def dataset_of(corpus, folder):
@@ -236,3 +237,8 @@ def test_a_single_document_gives_up_its_tail(tmp_path):
     assert (stop, stop - start) == (len(dataset.tokens), len(dataset.tokens) // 20)
     marker, batches = int(dataset.tokens[-1]), dataset.batches(64, seed=0, first_step=0)
     assert all(marker not in next(batches) for _ in range(50))
+
+
+def test_decomposed_accents_train_alike(run, tmp_path):
+    train(tmp_path, [unicodedata.normalize("NFD", text) for text in TEXTS])
+    assert (tmp_path / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()

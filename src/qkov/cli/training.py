@@ -47,9 +47,9 @@ def train(
     settings = {name: given[name] for name in Recipe.__dataclass_fields__}
     with progress():
         corpus = corpus_of(paths, field)
-        qkov.train(corpus, output=output, tokenizer=tokenizer, device=device, **settings)
-        history = qkov.measure_training(output, revisions=[f"step{steps}"], device=device)
-    show([history.in_context[0]], as_json)
+        model = qkov.train(corpus, output=output, tokenizer=tokenizer, device=device, **settings)
+        scores = qkov.in_context_learning(model, qkov.read_held_out(output))
+    show([scores], as_json)
     print(f"Wrote {output}", file=sys.stderr)
 
 

@@ -84,6 +84,7 @@ def revisions(folder: PathLike) -> list[str]:
 
 
 def read_held_out(folder: PathLike) -> Int[Tensor, "window pos"]:
+    """The ids that a run never trained on, each row after a start token."""
     return read_file(expanded(folder) / "tokens.safetensors")["held_out"].long()
 
 

@@ -29,10 +29,10 @@ def recipes(steps: int, seed: int) -> dict[str, Recipe]:
     """The one- and two-layer models share their steps, so that their histories compare."""
     base = Recipe(steps=steps, seed=seed)
     return {
-        "0L": replace(base, layers=0, snapshots=1),
+        "0L": replace(base, layers=0, steps=2 * steps, snapshots=1),
         "1L": replace(base, layers=1, heads=12, d_head=16),
         "2L": replace(base, layers=2),
-        "1L-smeared": replace(base, layers=1, smeared_keys=True, steps=steps // 3, snapshots=1),
+        "1L-smeared": replace(base, layers=1, smeared_keys=True, steps=2 * steps // 3, snapshots=1),
     }
 
 

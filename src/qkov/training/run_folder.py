@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 
 from qkov.errors import InputError
-from qkov.files import write_whole
+from qkov.files import DRAFTS, write_whole
 from qkov.loading import checkpoint
 from qkov.loading.tensors import read_file
 from qkov.training.learner import Learner
@@ -33,6 +33,9 @@ def claimed(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     with lock:
+        for pattern in (DRAFTS, f"*/{DRAFTS}"):  # left by a process that was killed
+            for draft in folder.glob(pattern):
+                draft.unlink()
         yield
 
 
