@@ -1,6 +1,6 @@
 """The one place that picks a matrix-product back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -53,6 +53,18 @@ def linear(
     name, variant = _FUSED[activation]
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight.T, bias, name, [], variant)
     return product
+
+
+def linear_by_blocks(
+    x: Float[Tensor, "row inner"], weight: Float[Tensor, "inner out"], n_rows: int
+) -> Iterator[Float[Tensor, "_block out"]]:
+    """x @ weight, `n_rows` rows at a time. oneDNN repacks the weight once, and not for each."""
+    if len(x) <= n_rows or not _suits_onednn(x, weight, None):
+        yield from (linear(rows, weight) for rows in x.split(n_rows))
+        return
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), n_rows)
+    for rows in x.split(n_rows):
+        yield torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from qkov.linalg.products import linear
+from qkov.linalg.products import linear_by_blocks
 
 _CPU_BLOCK = 2**22  # entries: a block is still in the cache when it is reduced
 _GPU_BLOCK = 2**27
@@ -17,10 +17,8 @@ def row_blocks(
     left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"]
 ) -> Iterator[Float[Tensor, "_block column"]]:
     """left @ right, a few rows at a time."""
-    right = right.contiguous()
     n_entries = _CPU_BLOCK if left.is_cpu else _GPU_BLOCK
-    for rows in left.split(max(1, n_entries // right.shape[1])):
-        yield linear(rows, right)
+    return linear_by_blocks(left, right, max(1, n_entries // right.shape[1]))
 
 
 def row_maxima(
