@@ -135,3 +135,15 @@ def test_fused_activations_match_float64(activation):
     x, weight = draw(400, 64) / 4, draw(64, 400, seed=1)
     fused = linear(x.float(), weight.float(), None, activation)
     assert_close(fused, ACTIVATIONS[activation](x @ weight), 1e-5)
+
+
+@pytest.mark.parametrize("shift", [0, 30, -30])
+def test_screening_in_half_precision_never_changes_the_answer(shift, monkeypatch):
+    """A shift makes all entries nearly equal, or all negative, where a screen can prove nothing."""
+    monkeypatch.setattr("qkov.linalg.topk.is_fast_at_bfloat16", lambda device: True)
+    left, right = draw(900, 8).float(), draw(8, 6007, seed=1).float()
+    left[:, 0], right[0] = shift, 30
+    values, columns = LowRank(left, right).topk(5)
+    dense = left.double() @ right.double()
+    assert_close(values, dense.topk(5).values, 1e-3)
+    assert_close(values, dense.gather(1, columns), 1e-3)

@@ -59,7 +59,10 @@ def linear_by_blocks(
     x: Float[Tensor, "row inner"], weight: Float[Tensor, "inner out"], n_rows: int
 ) -> Iterator[Float[Tensor, "_block out"]]:
     """x @ weight, `n_rows` rows at a time. oneDNN repacks the weight once, and not for each."""
-    if len(x) <= n_rows or not _suits_onednn(x, weight, None):
+    is_half = (
+        _HAS_ONEDNN and x.dtype == torch.bfloat16 and x.is_cpu and is_fast_at_bfloat16(x.device)
+    )
+    if len(x) <= n_rows or not (is_half or _suits_onednn(x, weight, None)):
         yield from (linear(rows, weight) for rows in x.split(n_rows))
         return
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), n_rows)
@@ -74,6 +77,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 2 and b.ndim > 2:
         return linear(b.mT, a.T).mT
     return a @ b
+
+
+def is_fast_at_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -1,15 +1,17 @@
 """Each row's largest entries of a product that is too large to build."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
+from torch.nn.functional import embedding
 
-from qkov.linalg.products import linear_by_blocks
+from qkov.linalg.products import is_fast_at_bfloat16, linear_by_blocks
 
 _CPU_BLOCK = 2**22  # entries: a block is still in the cache when it is reduced
 _GPU_BLOCK = 2**27
+_RECHECK_ROWS = 512
 _GROUP = 64  # neighbouring columns that share one maximum
 
 
@@ -17,7 +19,7 @@ def row_blocks(
     left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"]
 ) -> Iterator[Float[Tensor, "_block column"]]:
     """left @ right, a few rows at a time."""
-    n_entries = _CPU_BLOCK if left.is_cpu else _GPU_BLOCK
+    n_entries = _CPU_BLOCK * 4 // left.itemsize if left.is_cpu else _GPU_BLOCK
     return linear_by_blocks(left, right, max(1, n_entries // right.shape[1]))
 
 
@@ -30,13 +32,63 @@ def row_maxima(
 def row_topk(
     left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"], k: int
 ) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
-    values, columns = zip(*(_topk(block, k) for block in row_blocks(left, right)), strict=True)
-    return torch.cat(values), torch.cat(columns)
+    n_candidates = k + k // 2 + 1
+    if not _repays_screening(left, right, n_candidates):
+        return _topk_of_blocks(row_blocks(left, right), left, k)
+    values, columns, unsure = _screened(left, right, k, n_candidates)
+    if len(rows := left[unsure]):
+        values[unsure], columns[unsure] = _topk_of_blocks(row_blocks(rows, right), rows, k)
+    return values, columns
+
+
+def _repays_screening(left: Tensor, right: Tensor, n_candidates: int) -> bool:
+    return (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and not (left.requires_grad or right.requires_grad)
+        and len(left) * right.shape[1] > _CPU_BLOCK
+        and right.shape[1] > 4 * _GROUP * n_candidates
+        and is_fast_at_bfloat16(left.device)
+    )
+
+
+def _screened(
+    left: Float[Tensor, "row inner"],
+    right: Float[Tensor, "inner column"],
+    k: int,
+    n_candidates: int,
+) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"], Bool[Tensor, " row"]]:
+    """Pick candidates in bfloat16 and compute them in full. Flags rows left in doubt."""
+    vectors = right.T.contiguous()
+    half_left, half_vectors = left.bfloat16(), vectors.bfloat16()
+    # Positive floats sort as their bits do, and integers are reduced several times faster.
+    blocks = (block.view(torch.int16) for block in row_blocks(half_left, half_vectors.T))
+    bits, candidates = _topk_of_blocks(blocks, half_left.view(torch.int16), n_candidates)
+    pairs = zip(left.split(_RECHECK_ROWS), candidates.split(_RECHECK_ROWS), strict=True)
+    exact = torch.cat([(embedding(at, vectors) * rows[:, None]).sum(2) for rows, at in pairs])
+    values, places = exact.topk(k)
+
+    # No other entry exceeds the last candidate by more than the rounding of it and of the factors.
+    last = bits[:, -1].view(torch.bfloat16).float()
+    error = (left - half_left).norm(dim=1) * vectors.norm(dim=1).max()
+    error += half_left.float().norm(dim=1) * (vectors - half_vectors).norm(dim=1).max()
+    is_sure = (last > 0) & (last * (1 + 2**-8) + error < values[:, -1])
+    return values, candidates.gather(1, places), ~is_sure
+
+
+def _topk_of_blocks(blocks: Iterable[Tensor], like: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Allocated up front, since small results left between the blocks would splinter the heap."""
+    values, columns = like.new_empty(len(like), k), like.new_empty(len(like), k, dtype=torch.long)
+    start = 0
+    for block in blocks:
+        rows = slice(start, start := start + len(block))
+        values[rows], columns[rows] = _topk(block, k)
+    return values, columns
 
 
 def _topk(
-    block: Float[Tensor, "row column"], k: int
-) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
+    block: Real[Tensor, "row column"], k: int
+) -> tuple[Real[Tensor, "row k"], Int[Tensor, "row k"]]:
     """`block.topk(k)`, but reading most entries with `amax`, which is many times quicker.
 
     The k largest entries of a row lie in the k groups with the largest maxima, or among the

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from qkov.linalg.products import is_fast_at_bfloat16
 from qkov.linalg.sampling import seeded
 from qkov.model.model import Model
 from qkov.model.rotary import geometric_frequencies
@@ -39,7 +40,7 @@ class Learner:
         if matrices := [p for name, p in self.parameters.items() if name not in _ADAM_RATES]:
             self._optimisers.append(torch.optim.Muon(matrices, _MUON_RATE, _MUON_DECAY))
         self._rates = [group["lr"] for group in self._groups()]
-        wants_half = recipe.precision == "auto" and _is_fast_at_bfloat16(device)
+        wants_half = recipe.precision == "auto" and is_fast_at_bfloat16(device)
         self._is_half = wants_half or recipe.precision == "bfloat16"
 
     def tensors(self) -> dict[str, Tensor]:
@@ -133,10 +134,3 @@ def _initial_parameters(recipe: Recipe, counts: Int[Tensor, " vocab"]) -> dict[s
             size = 0 if name in ("W_O", "W_out") else d**-0.5
             parameters[f"{name}.{layer}"] = size * torch.randn(n_units, d, generator=generator)
     return parameters
-
-
-def _is_fast_at_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    features = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
