@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.circuits.copying import CopyingScores, copying_scores
-from qkov.circuits.round_trips import round_trip
+from qkov.circuits.round_trips import embedding_gram
 from qkov.errors import InputError
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import matmul
@@ -79,8 +79,8 @@ def induction_test(
         raise InputError(
             f"{feeder} is in the last layer, so no head reads it. Pick an earlier one."
         )
-    W_E, W_O = model.weights.embedding().W_E, feeder.W_O
-    moved = feeder.W_V.T @ round_trip(model, lambda block: W_E[block].T)  # [d_head, d_model]
+    W_O = feeder.W_O
+    moved = feeder.W_V.T @ embedding_gram(model)  # [d_head, d_model]
     qk = model.zeros(model.config.n_layers, model.config.n_heads)
     for layer in track(later_layers, "Induction test"):
         attention = model.attention(layer)
@@ -100,8 +100,7 @@ def qk_traces(
     model: Model, previous_token: Float[Tensor, "layer head"]
 ) -> Float[Tensor, "layer head"]:
     """tr Σ_e previous_token[e] · W_E W_QK (W_E W_OV^e)ᵀ over earlier heads e (Olsson et al.)."""
-    W_E = model.weights.embedding().W_E
-    gram = round_trip(model, lambda block: W_E[block].T)
+    gram = embedding_gram(model)
     moved, traces = torch.zeros_like(gram), torch.zeros_like(previous_token)
     for layer in model.layers:
         attention = model.attention(layer)

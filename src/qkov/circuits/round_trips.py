@@ -24,3 +24,9 @@ def round_trip(
         block = slice(start, start + _BLOCK)
         total += linear(to_tokens(block), W_E[block])
     return total
+
+
+def embedding_gram(model: Model) -> Float[Tensor, "d_model d_model"]:
+    """W_Eᵀ W_E, for use between folded readers."""
+    W_E = model.weights.embedding().W_E
+    return round_trip(model, lambda block: W_E[block].T)

@@ -29,6 +29,12 @@ def token_losses(
     return torch.cat(log_totals).view(final.shape[:-1]) - target_logits
 
 
+def row_losses(forward: Forward, ids: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch predicted"]:
+    """The loss on every token but the first, of rows that hold no padding."""
+    losses = token_losses(forward, forward(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    return losses.view(len(ids), -1)
+
+
 def mean_loss(
     forward: Forward, final: Float[Tensor, "batch pos d_model"], batch: Batch
 ) -> Float[Tensor, ""]:

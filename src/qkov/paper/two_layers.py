@@ -13,7 +13,7 @@ from qkov.activations.term_importance import term_importance
 from qkov.circuits.composition import composition_scores
 from qkov.circuits.induction import induction_test
 from qkov.model.head import Head
-from qkov.model.loss import token_losses
+from qkov.model.loss import row_losses
 from qkov.model.model import Model
 from qkov.paper.claim import Claim, Section, share
 from qkov.report.survey import ROLE_THRESHOLD, ranked
@@ -136,7 +136,7 @@ def second_pass_gain(model: Model, period: int, seed: int) -> float:
         repeated_tokens(model, period=period, n_repeats=2, n_samples=_N_SAMPLES, seed=seed).ids,
         model.forward(),
     )
-    losses = token_losses(forward, forward(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    losses = row_losses(forward, ids)
     first, second = losses.view(-1, 2, period)[..., 1:].mean((0, 2))
     return float(first - second)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from qkov.errors import InputError
 from qkov.model.head import HeadLike
 from qkov.model.hooks import Hooks
-from qkov.model.loss import token_losses
+from qkov.model.loss import row_losses
 from qkov.model.model import BATCH_TOKENS, Model, analysis
 from qkov.results import Result, result
 from qkov.text.batch import Texts, window_rows
@@ -86,10 +86,10 @@ def in_context_learning(
         hooks.add("z", [head.layer], lambda z, layer: z * keeps[layer])
     forward, windows = model.forward(hooks), examples(model, text, bos).to(model.device)
     losses = [
-        token_losses(forward, forward(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        row_losses(forward, ids)
         for ids in windows.split(max(1, 2 * BATCH_TOKENS // windows.shape[1]))
     ]
-    return InContextLearning(losses=torch.cat(losses).view(len(windows), -1))
+    return InContextLearning(losses=torch.cat(losses))
 
 
 def examples(model: Model, text: Texts, bos: bool = True) -> Int[Tensor, "example pos"]:
