@@ -1,5 +1,7 @@
 """Small models for the tests."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -27,6 +29,17 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+GROUPED = {"intermediate_size": 20, "num_attention_heads": 14, "num_key_value_heads": 2}
+GROUPED |= {"hidden_size": 28, "head_dim": 6, "pad_token_id": 0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+GEMMA = GROUPED | {"sliding_window": 4, "query_pre_attn_scalar": 3, "attention_bias": True}
+GEMMA |= {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+BY_LAYER = {
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 7.0]}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 9.0, "beta_fast": 2.0}
 CONFIGS = {
     "gpt2": ("gpt2", {}),
     "neox": ("gpt_neox", {"intermediate_size": 20, "rotary_pct": 0.5}),
@@ -40,8 +53,31 @@ CONFIGS = {
     ),
     "llama-3": ("llama", LLAMA | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-linear": ("llama", LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "llama-dynamic": (
+        "llama",
+        LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0}},
+    ),
+    "neo": (
+        "gpt_neo",
+        {"attention_types": [[["global"], 1], [["local"], 2]], "window_size": 4, "num_layers": 3},
+    ),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 4}),
+    "mistral-unbounded": ("mistral", GROUPED | {"sliding_window": None}),
+    "qwen2": ("qwen2", GROUPED | SLIDING),
+    "qwen2-yarn": ("qwen2", GROUPED | {"rope_parameters": YARN, "sliding_window": 4}),
+    "qwen3": ("qwen3", GROUPED | SLIDING | {"attention_bias": True}),
+    "gemma2": ("gemma2", GEMMA),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": BY_LAYER, "sliding_window_pattern": 2}),
+    "phi3": (
+        "phi3",
+        GROUPED
+        | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 5}
+        | {"partial_rotary_factor": 0.7, "sliding_window": 30, "hidden_size": 84},
+    ),
+    "phi3-plain": ("phi3", GROUPED | {"sliding_window": 4}),
+    "olmo2": ("olmo2", GROUPED | {"attention_bias": True}),
 }
-FAMILIES = ["gpt2", "neox", "llama"]
+FAMILIES = ["gpt2", "neox", "llama", "neo", "qwen3", "gemma2", "gemma3", "phi3", "olmo2"]
 HOSTILE = ["</script>", "<b>", "[red]", "\x1b[31m", "<img src=x onerror=alert(1)>", "$x$"]
 PROSE = "the cat sat on the mat and the dog sat on the log while a café kept its door open\n"
 
@@ -49,7 +85,7 @@ PROSE = "the cat sat on the mat and the dog sat on the log while a café kept it
 def hf_model(name, seed=0, **overrides):
     """Norm gains and biases are random too, since gains of 1 hide faults of folding."""
     family, options = CONFIGS[name]
-    config = transformers.AutoConfig.for_model(family, **(SHARED | options | overrides))
+    config = transformers.AutoConfig.for_model(family, **deepcopy(SHARED | options | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -60,7 +96,10 @@ def hf_model(name, seed=0, **overrides):
 
 
 def family_model(name, seed=0):
-    return qkov.load(hf_model(name, seed).double(), dtype="float64")
+    """With few enough heads for the oracle to list every path."""
+    has_many = CONFIGS[name][1].get("num_attention_heads") == 14
+    sizes = {"num_attention_heads": 4, "hidden_size": 24} if has_many else {}
+    return qkov.load(hf_model(name, seed, **sizes).double(), dtype="float64")
 
 
 def random_weights(

@@ -15,6 +15,7 @@ from rich.text import Text
 from torch import Tensor
 
 from qkov.model.head import head_name
+from qkov.model.offsets import Offset, describe
 from qkov.views.table import Table
 from qkov.views.tokens import printable
 
@@ -51,7 +52,10 @@ class Result(ABC):
         """The rows, the notes and the plain fields, ready for JSON."""
         table = self.table()
         named = {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
-        plain = {k: v for k, v in named.items() if isinstance(v, str | int | float | None)}
+        plain: dict[str, Any] = {
+            k: v for k, v in named.items() if isinstance(v, str | int | float | None)
+        }
+        plain |= {k: list(v) for k, v in named.items() if isinstance(v, range)}
         return {"title": table.title, **plain, "notes": self.notes(), "rows": table.records()}
 
     def to_rich(self, n_rows: int = N_SHOWN) -> Group:
@@ -104,9 +108,17 @@ def pair_table(title: str, **scores: Tensor) -> Table:
     return Table(title, heads | {name: s[is_pair].tolist() for name, s in scores.items()})
 
 
-def offset_notes(offset: int | None) -> list[str]:
+def offset_notes(offset: Offset | None) -> list[str]:
     if offset is None:
         return []
+    holds = "is averaged over" if isinstance(offset, range) and len(offset) > 1 else "holds at"
     return [
-        f"Positions are rotary: QK holds at offset {offset}, query position minus key position."
+        f"Positions are rotary: QK {holds} {describe(offset)}, query position minus key position."
     ]
+
+
+def embedding_notes(embedding: str) -> list[str]:
+    if embedding == "raw":
+        return []
+    where = " for heads after layer 0" * (embedding == "auto")
+    return [f"W_E is the effective embedding{where}: a token's vector plus the first MLP's output."]

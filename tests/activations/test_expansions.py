@@ -46,7 +46,7 @@ def check_against_enumeration(model, ids, max_paths):
     for (_, heads), by_position in unlisted.items():
         remainder[len(heads), *heads[-1]] += by_position.sum()
     assert_close(expansion.remainder, remainder)
-    real = run.logits[-1, 3] - run.logits[-1].mean()
+    real = run.uncapped[-1, 3] - run.uncapped[-1].mean()
     for by in ("path", "component", "order"):
         assert_close(expansion.to_frame(by)["logit"].sum(), real)
     return expansion, unlisted
@@ -117,19 +117,21 @@ def test_score_terms_match_dense(kind):
         parts["bias"] = parts["bias"] + dense.constant(side, *at)
         if kind == "shortformer":
             parts["position"] = dense.weights.embedding.W_pos[:7] @ dense.raw(f"W_{side}", *at)
-        return parts
+        return {n: x / dense.own_scale(side, run.resid[2], *at) for n, x in parts.items()}
 
     def term(row, key):
         q, k = queries[row.query_source][5], dense.smeared(keys[row.key_source], *at)[key]
-        return model.head(at).scale * q @ dense.rotation(5 - key) @ k
+        return model.head(at).scale * q @ dense.relative(2, 5 - key, length=7) @ k
 
     queries, keys = parts("Q"), parts("K")
     raw, relative = (qkov.expand_score(model, ids, at, 5, 2, relative=r).to_frame() for r in (0, 1))
+    others = [j for j in (1, 3, 4, 5) if dense.sees(2, 5 - j)]
+    assert_close(qkov.expand_score(model, ids, at, 5, 2).attention, run.pattern[at][5, 2])
     assert len(raw) == len(queries) ** 2
     assert_close(raw["score"].sum(), run.scores[at][5, 2])
     for row, other in zip(raw.itertuples(), relative.itertuples(), strict=True):
         assert_close(row.score, term(row, 2))
-        assert_close(other.score, term(row, 2) - sum(term(row, j) for j in (1, 3, 4, 5)) / 4)
+        assert_close(other.score, term(row, 2) - sum(term(row, j) for j in others) / len(others))
     kinds = raw.set_index(["query_source", "key_source"])["composition"]
     pairs = [("token", "bias"), ("0.0", "token"), ("token", "1.1"), ("0.1", "1.0")]
     assert [kinds[pair] for pair in pairs] == ["none", "Q", "K", "Q and K"]
@@ -179,6 +181,7 @@ def test_virtual_heads_match_dense(kind):
 
     def effect(run, writer, reader):
         moved = run.pattern[reader] @ (run.out[writer] / run.sigma[reader[0]]) @ dense.ov(*reader)
+        moved = moved / run.out_sigma[reader[0]]
         return (moved / run.final_sigma @ dense.W_U)[:-1].gather(1, run.ids[1:, None]).sum()
 
     effects = qkov.rank_virtual_heads(model, rows).values

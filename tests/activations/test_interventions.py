@@ -125,7 +125,7 @@ def test_rerunning_one_layer_gives_the_same_prefix_matching(model):
     quick = KeyCutter(model, cuts.repeats, 3)(model.head("0.1"), model.head("2.0"))
     before, after = cuts.prefix_matching["2.0"]
     assert_close([quick, before], [after, qkov.probe_heads(model).prefix_matching[2, 0]])
-    assert abs(after - before) > 1e-6
+    assert abs(after - before) > 1e-6 or model.config.reach(2) < cuts.repeats.period
 
 
 def test_only_the_k_edge_carries_an_induction_circuit():

@@ -19,26 +19,27 @@ def test_copying_matches_dense(model):
         full = dense.W_E @ dense.ov(*at) @ dense.W_U
         assert_close(scores.values[at], positivity(full))
         assert_close(scores.eigenvalues[at].sum().real, full.trace())
-        full = full[1:, 1:]  # token 0 is special
-        n_above = (full > full.diag()[:, None]).sum(1)
+        full = (dense.tokens(at[0]) @ dense.ov(*at) @ dense.W_U)[1:, 1:]  # token 0 is special
+        n_above = (full > full.diag()[:, None]).sum(1).where(full.diag() > 0, 50)
         assert_close(shares.diagonal[at], (full.diag() > 0).double().mean())
         assert_close(shares.top_1[at], (n_above == 0).double().mean())
         assert_close(shares.top_k[at], (n_above < 4).double().mean())
 
 
 @pytest.mark.parametrize("kind", "QKV")
-def test_composition_matches_dense(model, kind):
-    dense, scores = Dense(model), qkov.composition_scores(model, kind, offset=7)
+@pytest.mark.parametrize(("offset", "said"), [(3, "offset 3"), (range(2, 9), "offsets 2 to 8")])
+def test_composition_matches_dense(model, kind, offset, said):
+    dense, scores = Dense(model), qkov.composition_scores(model, kind, offset=offset)
     expected = torch.zeros_like(scores.values)
     for writer in dense.heads:
         for reader in [at for at in dense.heads if at[0] > writer[0]]:
-            qk = dense.qk(*reader, 7)
+            qk = dense.qk(*reader, offset)
             a, b = dense.ov(*writer), {"Q": qk, "K": qk.T, "V": dense.ov(*reader)}[kind]
             expected[*writer, *reader] = (a @ b).norm() / (a.norm() * b.norm())
     assert_close(scores.values, expected)
     assert_close(scores.excess, (expected - scores.baseline) * (expected > 0))
     is_rotary = model.config.positions == "rotary" and kind != "V"
-    assert ("offset 7" in " ".join(scores.notes())) == is_rotary
+    assert (said in " ".join(scores.notes())) == is_rotary
 
 
 @pytest.mark.parametrize("d_head", [1, 3])
@@ -66,9 +67,9 @@ def test_the_baseline_is_what_gaussian_weights_score():
 
 
 def test_induction_test_matches_dense(model):
-    dense, test = Dense(model), qkov.induction_test(model, "0.1", offset=4)
+    dense, test = Dense(model), qkov.induction_test(model, "0.1")
     for at in dense.heads:
-        matching = dense.W_E @ dense.qk(*at, 4) @ (dense.W_E @ dense.ov(0, 1)).T
+        matching = dense.tokens(1) @ dense.qk(*at, range(1, 51)) @ (dense.W_E @ dense.ov(0, 1)).T
         assert_close(test.qk[at], positivity(matching) if at[0] else 0)
     assert list(test.to_frame()["layer"].unique()) == [1, 2]
 

@@ -17,22 +17,24 @@ def test_skip_trigrams_follow_the_paper_s_recipe(kind):
         Dense(model),
         torch.rand(50, generator=torch.Generator().manual_seed(0)).double() ** 4,
     )
-    x = dense.W_E / dense.sigma(dense.W_E)
-    qk = model.head("1.1").scale * x @ dense.qk(1, 1, 2) @ x.T
+    stream = dense.tokens(1)
+    x = stream / dense.sigma(stream)
+    queries, keys = (x / dense.own_scale(side, stream, 1, 1) for side in "QK")
+    qk = model.head("1.1").scale * queries @ dense.qk(1, 1, range(1, 51)) @ keys.T
     qk, ov = (qk - qk[:, :1]).T, x @ dense.ov(1, 1) @ dense.W_U
     scores = qk.amax(1).clamp(min=0) * ov.amax(1).clamp(min=0) * p**0.1
     sources = scores.topk(6).indices
     destinations = (qk * p**0.1)[sources].topk(4).indices
 
     given = qkov.Frequencies(p, "given")
-    table = qkov.skip_trigrams(model, "1.1", n_sources=6, k=4, offset=2, corpus=given)
+    table = qkov.skip_trigrams(model, "1.1", n_sources=6, k=4, corpus=given)
     assert torch.equal(table.source_ids, sources)
     assert torch.equal(table.destination_ids, destinations)
     assert torch.equal(table.out_ids, ov[sources].topk(4).indices)
     assert_close(table.scores, scores[sources])
     assert_close(table.qk, qk[sources].gather(1, destinations))
     assert_close(table.ov, ov[sources].topk(4).values)
-    chosen = qkov.skip_trigrams(model, "1.1", sources[[3, 0]], k=4, offset=2, corpus=given)
+    chosen = qkov.skip_trigrams(model, "1.1", sources[[3, 0]], k=4, corpus=given)
     assert_close(chosen.qk, table.qk[[3, 0]])
 
 
@@ -77,8 +79,8 @@ def test_circuit_rows_are_rows_of_the_full_circuits():
     model = samples.family_model("neox")
     dense = Dense(model)
     ov = qkov.circuit_rows(model, "1.0", "OV", [4], k=3, largest=False)
-    qk = qkov.circuit_rows(model, "1.0", "QK", [4], k=3, offset=6)
-    assert_close(ov.values[0], (dense.W_E @ dense.ov(1, 0) @ dense.W_U)[4].sort().values[:3])
+    qk = qkov.circuit_rows(model, "1.0", "QK", [4], k=3, offset=6, embedding="raw")
+    assert_close(ov.values[0], (dense.tokens(1) @ dense.ov(1, 0) @ dense.W_U)[4].sort().values[:3])
     assert_close(qk.values[0], (dense.W_E @ dense.qk(1, 0, 6) @ dense.W_E.T)[4].topk(3).values)
     assert (ov.offset, qk.offset) == (None, 6)
 

@@ -19,6 +19,18 @@ COMMANDS = {
     "copying --self -k 2": lambda m: qkov.self_copying(m, k=2),
     "composition --kind v": lambda m: qkov.composition_scores(m, "V"),
     "induction L0H1": lambda m: qkov.induction_test(m, "0.1"),
+    "induction --seed 2": lambda m: qkov.induction_scores(m, seed=2),
+    "copying --embedding auto": lambda m: qkov.copying_scores(m, embedding="auto"),
+    "suppression -k 30": lambda m: qkov.copy_suppression(m, k=30),
+    "composition --writer 0.1 --offset 2-4": lambda m: qkov.composition_by_direction(m, "0.1"),
+    "offsets": qkov.offset_preferences,
+    "overlaps --kind o": lambda m: qkov.subspace_overlaps(m, "O"),
+    "embeddings": qkov.embedding_spectra,
+    "erasers": qkov.erasers,
+    "svd 1.1 --kind qk --embedding raw": (
+        lambda m: qkov.singular_directions(m, "1.1", "QK", embedding="raw")
+    ),
+    "relation a b c d -k 99": lambda m: qkov.relation_scores(m, {"a": "b", "c": "d"}, k=99),
     "bigrams TEXT -k 2": lambda m: qkov.bigrams(m, TEXT, k=2),
     "circuit 0.1 TEXT --kind qk --smallest": (
         lambda m: qkov.circuit_rows(m, "0.1", "QK", TEXT, largest=False)
@@ -76,9 +88,28 @@ def test_commands_print_what_the_library_returns(line, run, folder, tiny, tmp_pa
 
 def test_every_command_is_tested():
     tested = {line.split()[0] for line in COMMANDS} | {"report", "train", "history", "reproduce"}
+    tested |= {"verify", "frequencies"}
     assert {
         command.name or command.callback.__name__ for command in app.registered_commands
     } == tested
+
+
+def test_frequencies_at_a_range_of_offsets(run, tmp_path):
+    samples.hf_model("neox").save_pretrained(tmp_path)
+    expected = qkov.qk_by_frequency(qkov.load(tmp_path), "1.0", offset=range(2, 5)).to_dict()
+    assert (
+        json.loads(run("frequencies", tmp_path, "1.0", "--offset", "2-4", "--json")[1]) == expected
+    )
+    assert expected["offset"] == [2, 3, 4]
+
+
+def test_verify_passes_a_sound_pass_and_fails_a_faulty_one(run, tmp_path, monkeypatch):
+    samples.hf_model("gemma2").save_pretrained(tmp_path)
+    code, out, _ = run("verify", tmp_path, "--tokens", 4)
+    assert (code, out.count("holds"), "within the sliding window of 4" in out) == (0, 2, True)
+    monkeypatch.setattr("qkov.model.config.Config.reach", lambda self, layer: self.n_ctx)
+    code, out, _ = run("verify", tmp_path)
+    assert (code, out.count("FAILS")) == (1, 2)
 
 
 def test_report_shows_progress_and_findings(run, folder, tmp_path, monkeypatch):
@@ -108,6 +139,10 @@ def assert_one_message(outcome, cause):
         (["skip-trigrams", "9.9"], "heads 0.0 to 2.2"),
         (["skip-trigrams", "[red]\x1b"], "[red]"),
         (["composition", "--kind", "KX"], "'KX'"),
+        (["composition", "--offset", "3-"], "'3-'"),
+        (["composition", "--offset", "5-2"], "must rise"),
+        (["relation", "a", "b", "c"], "there are 3"),
+        (["frequencies", "0.0"], "'learned'"),
         (["explain", ""], "empty"),
         (["terms", ""], "empty"),
         (["terms"], "either a text or --corpus"),

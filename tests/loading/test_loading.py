@@ -13,12 +13,15 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 import qkov
+from qkov.loading.load import FAMILIES
+from qkov.loading.settings import Settings
 
 REAL = [
     "openai-community/gpt2",
     "distilbert/distilgpt2",
     "EleutherAI/pythia-70m",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "EleutherAI/gpt-neo-125m",
 ]
 
 
@@ -92,6 +95,89 @@ def test_older_rotary_keys(tmp_path):
     assert_matches(qkov.load(tmp_path), reference, samples.ids(1, 40))
 
 
+@pytest.mark.parametrize(
+    ("name", "remove", "older"),
+    [
+        ("qwen2", ["rope_parameters", "layer_types"], {"rope_theta": 10000}),
+        (
+            "qwen2-yarn",
+            ["rope_parameters"],
+            {"rope_theta": 9, "rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 2}},
+        ),
+        ("gemma2", ["rope_parameters", "layer_types"], {"hidden_act": "gelu"}),
+        (
+            "gemma3",
+            ["rope_parameters", "layer_types"],
+            {"rope_theta": 500, "rope_local_base_freq": 20, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 4}},
+        ),
+        (
+            "phi3",
+            ["rope_parameters"],
+            {"rope_scaling": {"type": "su", "short_factor": [1, 1.5], "long_factor": [3, 7]}}
+            | {
+                "partial_rotary_factor": 0.7,
+                "auto_map": {"AutoModelForCausalLM": "m.Phi3ForCausalLM"},
+            },
+        ),
+        ("neo", ["attention_layers"], {}),
+    ],
+)
+def test_older_key_names(name, remove, older, tmp_path):
+    reference = samples.hf_model(name)
+    reference.save_pretrained(tmp_path)
+    edit_config(tmp_path, remove, **older)
+    assert_matches(qkov.load(tmp_path), reference, samples.ids(1, 40))
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))
+def test_a_config_that_leaves_out_every_default(family):
+    full, bare = (
+        Settings(values)
+        for values in (transformers.AutoConfig.for_model(family).to_dict(), {"model_type": family})
+    )
+    assert FAMILIES[family].read_config(bare) == FAMILIES[family].read_config(full)
+    assert (
+        bare.get("tie_word_embeddings", family in ("gpt2", "gpt_neo"))
+        == full.values["tie_word_embeddings"]
+    )
+
+
+def test_the_language_model_of_a_gemma_that_reads_images(tmp_path):
+    text = samples.hf_model("gemma3", final_logit_softcapping=None)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text.config, vision_config=vision, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    text.set_attn_implementation("eager")
+    for source in (whole, tmp_path):
+        assert_matches(qkov.load(source), text, samples.ids(1, 12))
+
+
+def test_longrope_follows_each_text_s_own_length():
+    reference = samples.hf_model("phi3")
+    model, short, long = qkov.load(reference), samples.ids(5), samples.ids(9)
+    assert_matches(model, reference, short[None])
+    together = model([short, long])
+    assert_close(together[0, :5], model(short)[0], 1e-4)
+    assert_close(together[1], model(long)[0], 1e-4)
+    assert (together[1, :5] - together[0, :5]).abs().max() > 0.1  # the same five tokens
+    centred = together[1, 3, 7] - together[1, 3].mean()
+    assert_close(qkov.expand_logit(model, long, 7, position=3).total, centred, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "neo", "gemma3", "phi3", "olmo2"])
+def test_verify_agrees(name, tmp_path):
+    samples.hf_model(name).save_pretrained(tmp_path)
+    outcome = qkov.verify(tmp_path)
+    assert (outcome.holds, outcome.n_tokens, outcome.untested) == (True, 40, [])
+    assert all(0 < error < allowed < 0.01 for _, error, allowed in outcome.rows)
+
+
 def test_a_pickled_checkpoint(scratch, tiny):
     torch.save(load_file(scratch / "model.safetensors"), scratch / "pytorch_model.bin")
     (scratch / "model.safetensors").unlink()
@@ -158,8 +244,16 @@ def test_tokenizers(scratch, folder, tiny):
         ("gpt2", {"vocab_size": 60}, r"\[50, 24\].*\[60, 24\]"),
         ("gpt2", {"tie_word_embeddings": False}, "lm_head"),
         ("neox", {"is_causal": False}, "is_causal"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type='yarn'"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_type='proportional'"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 2}}, "mscale"),
+        ("llama", {"sliding_window": 4}, "sliding_window"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ("phi3", {"rope_parameters": samples.LONGROPE | {"long_factor": [1]}}, "list of 2"),
+        ("mistral", {"layer_types": ["full_attention"] * 3}, "layer_types"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("neo", {"attention_layers": ["local", "sparse", "local"]}, "global or local"),
         ("llama", {"rope_parameters": {"mrope_section": [1]}}, "mrope_section"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "needs factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

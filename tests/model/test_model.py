@@ -40,8 +40,14 @@ def test_circuits_match_dense(kind):
         head = model.head(at)
         assert_close(head.qk(offset=3).dense(), dense.qk(*at, 3))
         assert_close(head.ov().dense(), dense.ov(*at))
-        assert_close(head.full_qk(5).dense(), dense.W_E @ dense.qk(*at, 5) @ dense.W_E.T)
         assert_close(head.full_ov().dense(), dense.W_E @ dense.ov(*at) @ dense.W_U)
+        for embedding in ("raw", "effective", "auto"):
+            queries = keys = x = dense.tokens(at[0], embedding)
+            if model.config.qk_norm != "none":
+                queries, keys = (x / dense.sigma(x) / dense.own_scale(s, x, *at) for s in "QK")
+            expected = queries @ dense.qk(*at, range(2, 9)) @ keys.T
+            assert_close(head.full_qk(range(2, 9), embedding=embedding).dense(), expected)
+            assert_close(head.full_ov(embedding=embedding).dense(), x @ dense.ov(*at) @ dense.W_U)
 
 
 def test_the_qk_circuit_at_an_offset_gives_the_real_score():
@@ -58,7 +64,7 @@ def test_keeping_everything_changes_nothing(kind):
     run, expected = model.run(ids, keep=sites), Dense(model).run(ids)
     assert_close(run.logits[0], expected.logits)
     assert_close(run["pattern"][2, 0, 1], expected.pattern[2, 1])
-    assert_close(run["head_out", 1, 1][0], expected.out[1, 1])
+    assert_close(run["head_out", 1, 1][0], expected.z[1, 1] @ Dense(model).raw("W_O", 1, 1))
     assert_close(run["v.-1.1"][0], expected.v[2, 1])
     assert_close(run["final_scale"][0], expected.final_sigma)
 

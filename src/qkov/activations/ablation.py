@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Literal, get_args
 
 import plotly.graph_objects as go
@@ -11,14 +12,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.sweep import Recording, sweep_heads
+from qkov.activations.totals import mean_over_tokens
 from qkov.errors import check_choice
-from qkov.model.head import HeadLike
+from qkov.model.head import Head, HeadLike
 from qkov.model.hooks import Hooks
-from qkov.model.loss import check_predicts, summed_loss, token_losses
+from qkov.model.loss import summed_loss, token_losses
 from qkov.model.model import Model, analysis
+from qkov.processes import is_first
 from qkov.progress import track
 from qkov.results import Result, head_table, result
-from qkov.text.batch import Texts
+from qkov.text.batch import Batch, Texts
 from qkov.text.corpus import rereadable
 from qkov.views import figures
 from qkov.views.table import Table
@@ -83,19 +86,23 @@ def ablate_heads(
     """
     text, results = _replacements(model, text, method, bos)
     frozen = ("q", "k") if freeze_patterns else ()
-    forward, changes = model.forward(), model.zeros(len(model.layers), model.config.n_heads)
-    total, n_tokens = 0.0, 0
-    for batch in track(model.batches(text, bos=bos), "Ablating"):
-        base = Recording.of(model, batch.ids, "resid", "z", *frozen)
+    forward, shape = model.forward(), (len(model.layers), model.config.n_heads)
+
+    def losses(batch: Batch) -> Tensor:
+        """The intact loss, then each change."""
+        base, changes = Recording.of(model, batch.ids, "resid", "z", *frozen), model.zeros(*shape)
         intact = token_losses(forward, base.final[batch.predicts], batch.targets)
         for layer, heads, final in sweep_heads(model, base, results, frozen=frozen):
-            losses = token_losses(forward, final[:, batch.predicts], batch.targets)
-            changes[layer, heads] += (losses - intact).sum(1)
-        total, n_tokens = total + float(intact.sum()), n_tokens + len(intact)
-    check_predicts(n_tokens)
+            ablated = token_losses(forward, final[:, batch.predicts], batch.targets)
+            changes[layer, heads] = (ablated - intact).sum(1)
+        return torch.cat([intact.sum()[None] * is_first(), changes.flatten()])
+
+    means, n_tokens = mean_over_tokens(
+        model, text, losses, (1 + prod(shape),), "Ablating", bos=bos, shares_itself=True
+    )
     return AblationSweep(
-        values=changes / n_tokens,
-        loss=total / n_tokens,
+        values=means[1:].view(shape),
+        loss=float(means[0]),
         method=method,
         freeze_patterns=freeze_patterns,
         n_tokens=n_tokens,
@@ -115,29 +122,38 @@ def ablate(
     """As `ablate_heads`, but for one set of heads at once. Heads can cover for each other."""
     chosen = model.head_set(heads)
     text, results = _replacements(model, text, method, bos)
-    is_chosen = model.zeros(len(model.layers), model.config.n_heads, 1, 1).bool()
-    for head in chosen:
-        is_chosen[head.layer, head.index] = True
-    total, change, n_tokens = 0.0, 0.0, 0
-    for batch in track(model.batches(text, bos=bos), "Ablating"):
+
+    def losses(batch: Batch) -> Tensor:
         base = Recording.of(model, batch.ids, *("qk" if freeze_patterns else ""))
-        hooks = Hooks()
+        hooks = replacing_heads(model, chosen, results)
         for site, values in base.sites.items():
             hooks.freeze(site, values)
-        hooks.add("z", model.layers, lambda z, i: torch.where(is_chosen[i], results[i], z))
         forward = model.forward(hooks)
         before, after = summed_loss(forward, torch.stack([base.final, forward(batch.ids)]), batch)
-        total, change = total + float(before), change + float(after - before)
-        n_tokens += len(batch.targets)
-    check_predicts(n_tokens)
+        return torch.stack([before, after - before])
+
+    (loss, change), n_tokens = mean_over_tokens(model, text, losses, (2,), "Ablating", bos=bos)
     return JointAblation(
         heads=" ".join(map(str, chosen)),
-        change=change / n_tokens,
-        loss=total / n_tokens,
+        change=float(change),
+        loss=float(loss),
         method=method,
         freeze_patterns=freeze_patterns,
         n_tokens=n_tokens,
     )
+
+
+def replacing_heads(
+    model: Model, heads: Iterable[Head], results: Mapping[int, Tensor] | None = None
+) -> Hooks:
+    """Hooks that set these heads' results to those given by layer, or to zero."""
+    hooks, is_chosen = Hooks(), model.zeros(len(model.layers), model.config.n_heads, 1, 1).bool()
+    for head in heads:
+        is_chosen[head.layer, head.index] = True
+    hooks.add(
+        "z", model.layers, lambda z, i: torch.where(is_chosen[i], results[i] if results else 0, z)
+    )
+    return hooks
 
 
 def _replacements(

@@ -7,20 +7,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.repeats import Repeats, repeated_tokens
+from qkov.activations.totals import mean_over_tokens
 from qkov.circuits.composition import KINDS
 from qkov.errors import InputError, check_choice
-from qkov.model.forward import read_heads, write_heads
 from qkov.model.head import Head, HeadLike
 from qkov.model.hooks import Hooks
-from qkov.model.loss import check_predicts, summed_loss
+from qkov.model.loss import summed_loss
 from qkov.model.model import Model, analysis
-from qkov.progress import track
+from qkov.model.steps import read_heads, write_heads
 from qkov.results import Result, result
-from qkov.text.batch import Texts
+from qkov.text.batch import Batch, Texts
 from qkov.views.table import Table
 
 Edge = tuple[HeadLike, HeadLike, str]
@@ -30,8 +31,8 @@ Edge = tuple[HeadLike, HeadLike, str]
 class Cut:
     """The readers no longer see, on one side, what those writers wrote that are earlier.
 
-    The reader's norm still divides by the scale of the whole stream, so a cut removes exactly the
-    writer's terms from the expansion, and rescales no others.
+    The reader's norms keep the scales that the whole stream gives them, so a cut removes exactly
+    the writer's terms from the expansion, and rescales no others.
     """
 
     kind: str
@@ -42,12 +43,16 @@ class Cut:
         """For one pass."""
         writers, readers = _by_layer(self.writers), _by_layer(self.readers)
         scales = hooks.record("attn_scale", readers)
+        side = self.kind.lower()
+        qk_scales = {} if side == "v" else hooks.record(f"{side}_scale", readers)
+        results = hooks.record("z", writers)
         written: Tensor | None = None
 
-        def collect(z: Tensor, layer: int) -> None:
+        def collect(out_scale: Tensor, layer: int) -> None:
             nonlocal written
             heads = writers[layer]
-            output = write_heads(z[:, heads], model.weights.attention(layer).W_O[heads])
+            output = write_heads(results.pop(layer)[:, heads], model.attention(layer).W_O[heads])
+            output /= out_scale
             written = output if written is None else written + output
 
         def remove(x: Tensor, layer: int) -> Tensor | None:
@@ -55,12 +60,13 @@ class Cut:
                 return None
             heads = readers[layer]
             weight = getattr(model.attention(layer), f"W_{self.kind}")[heads]
+            read = read_heads(written / scales[layer], weight)
             x = x.clone()
-            x[:, heads] -= read_heads(written / scales[layer], weight)
+            x[:, heads] -= read / qk_scales[layer][:, heads] if qk_scales else read
             return x
 
-        hooks.add("z", writers, collect)
-        hooks.add(self.kind.lower(), readers, remove)
+        hooks.add("attn_out_scale", writers, collect)
+        hooks.add(side, readers, remove)
 
 
 def _by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
@@ -117,22 +123,22 @@ def cut_edges(
     """Cut edges such as ("4.11", "5.5", "K") together, and measure loss and prefix matching."""
     cuts = _parse(model, edges)
     repeats = repeated_tokens(model, seed=seed)
-    sums, n_tokens = [0.0, 0.0], 0
-    for batch in track(model.batches(repeats.ids if text is None else text, bos=bos), "Cutting"):
-        for i, hooks in enumerate([Hooks(), hooks_for(model, cuts)]):
-            forward = model.forward(hooks)
-            sums[i] += float(summed_loss(forward, forward(batch.ids), batch))
-        n_tokens += len(batch.targets)
-    check_predicts(n_tokens)
 
+    def losses(batch: Batch) -> Tensor:
+        passes = map(model.forward, [Hooks(), hooks_for(model, cuts)])
+        return summed_loss(model.forward(), torch.stack([f(batch.ids) for f in passes]), batch)
+
+    means, _ = mean_over_tokens(
+        model, repeats.ids if text is None else text, losses, (2,), "Cutting", bos=bos
+    )
     readers = model.head_set([cut.readers[0] for cut in cuts])
     before, after = (
         _prefix_matching(model, repeats, hooks_for(model, c), readers) for c in ([], cuts)
     )
     return EdgeCuts(
         edges=", ".join(f"{w} → {c.readers[0]} ({c.kind})" for c in cuts for w in c.writers),
-        loss=sums[0] / n_tokens,
-        loss_after=sums[1] / n_tokens,
+        loss=float(means[0]),
+        loss_after=float(means[1]),
         prefix_matching={str(h): (b, a) for h, b, a in zip(readers, before, after, strict=True)},
         repeats=repeats,
         seed=seed,
@@ -146,14 +152,16 @@ class KeyCutter:
     def __init__(self, model: Model, repeats: Repeats, n_layers: int) -> None:
         self._model, self._repeats = model, repeats
         hooks = Hooks()
-        self._resid, self._z = hooks.record("resid", model.layers), hooks.record("z", model.layers)
+        self._resid = hooks.record("resid", model.layers)
+        self._writing = {site: hooks.record(site, model.layers) for site in ("z", "attn_out_scale")}
         forward = model.forward(hooks)
         forward.layers(forward.embed(repeats.ids), 0, n_layers)
 
     def __call__(self, writer: Head, reader: Head) -> float:
         hooks = hooks_for(self._model, [Cut("K", [writer], [reader])])
         patterns = hooks.record("pattern", [reader.layer])
-        hooks("z", writer.layer, self._z[writer.layer])
+        for site, recorded in self._writing.items():
+            hooks(site, writer.layer, recorded[writer.layer])
         self._model.forward(hooks).attention(self._resid[reader.layer], reader.layer)
         return _score(self._repeats, patterns[reader.layer], reader)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.frozen import BIAS, Frozen
@@ -39,12 +39,13 @@ def expand_logit(
     The target is by default the model's top prediction. Every path through no head or one is
     listed, and the strongest `max_paths` through more: by default all in a small model, else 100.
     """
-    vocabulary, ids = model.vocabulary, _up_to(model, text, position, bos)
+    vocabulary, ids = model.vocabulary, model.one_text(text, bos=bos)
+    position = model.position("Position", position, ids)
     target_id = None if target is None else vocabulary.single_id(target, "target")
     rivals = [] if versus is None else [vocabulary.single_id(versus, "rival token")]
     n_paths = _n_paths(model, len(model.layers), max_paths)
-    frozen = Frozen(model, ids, "pattern")
-    logits = centre(model.forward().unembed(frozen.final[-1]))
+    frozen = Frozen(model, ids, "pattern", last=position)
+    logits = centre(model.forward().uncapped_logits(frozen.final[-1]))
     compared = torch.tensor([int(logits.argmax()) if target_id is None else target_id, *rivals])
     signs = logits.new_tensor([1, -1][: len(compared)])
 
@@ -53,7 +54,9 @@ def expand_logit(
     constant = float(unembedding.bias(compared) @ signs)
     names = vocabulary.tokens(compared)
     return Expansion(
-        title="Logit of " + " minus that of ".join(map(quoted, names)),
+        title="Logit of "
+        + " minus that of ".join(map(quoted, names))
+        + ", before the soft cap" * bool(model.config.logit_cap),
         unit="logit",
         total=float(logits[compared] @ signs),
         target=names[0],
@@ -74,12 +77,13 @@ def expand_neuron(
     bos: bool = True,
 ) -> Expansion:
     """The input of one neuron's activation function, as paths. In a gated MLP that is the gate."""
-    config, ids = model.config, _up_to(model, text, position, bos)
+    config, ids = model.config, model.one_text(text, bos=bos)
+    position = model.position("Position", position, ids)
     layer = check_index("MLP", layer, len(model.weights.stored.mlps))
     neuron = check_index("Neuron", neuron, config.d_mlp)
     n_attention = layer if config.parallel else layer + 1
     n_paths = _n_paths(model, n_attention, max_paths)
-    frozen = Frozen(model, ids, "pattern", "mlp_pre", n_layers=layer + 1)
+    frozen = Frozen(model, ids, "pattern", "mlp_pre", last=position, n_layers=layer + 1)
 
     mlp = model.weights.mlp(layer)
     W, b = mlp.activated
@@ -91,11 +95,6 @@ def expand_neuron(
         total=float(frozen("mlp_pre", layer)[-1, neuron]),
         **_expand(frozen, n_attention, layer, direction, constant, n_paths),
     )
-
-
-def _up_to(model: Model, text: Text, position: int, bos: bool) -> Int[Tensor, " pos"]:
-    ids = model.one_text(text, bos=bos)
-    return ids[: model.position("Position", position, ids) + 1]
 
 
 def _n_paths(model: Model, n_layers: int, max_paths: int | None) -> int:

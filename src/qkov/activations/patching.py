@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import plotly.graph_objects as go
 import torch
@@ -13,8 +13,9 @@ from qkov.activations.sweep import Recording, sweep_heads
 from qkov.errors import InputError
 from qkov.linalg.scores import centre, ratio
 from qkov.model.model import BATCH_TOKENS, Model, analysis
+from qkov.processes import check_agreed, summed
 from qkov.results import Result, head_table, result
-from qkov.text.batch import Batch, Text
+from qkov.text.batch import Batch, Text, grouped
 from qkov.views import figures
 from qkov.views.table import Table
 
@@ -74,53 +75,63 @@ def patch_heads(
     """
     good, bad = model.batch(clean, bos=bos), model.batch(corrupted, bos=bos)
     _check_paired(model, good, bad)
-    n_prompts, n_positions = good.ids.shape
-    directions, constants = _readout(model, answers, "answer", n_prompts)
+    n_prompts = len(good.ids)
+    compared = [_one_each(model, answers, "answer", n_prompts)]
     if distractors is not None:
-        others, other_constants = _readout(model, distractors, "distractor", n_prompts)
-        directions, constants = directions - others, constants - other_constants
+        compared.append(_one_each(model, distractors, "distractor", n_prompts))
+    tokens = torch.stack(compared, dim=1).to(model.device)
 
+    check_agreed("prompts and answers", [ids.tolist() for ids in (good.ids, bad.ids, tokens)])
     sums, plain = model.zeros(len(model.layers), model.config.n_heads), model.zeros(2)
-    for rows in torch.arange(n_prompts).split(max(1, BATCH_TOKENS // n_positions)):
+    for rows in _groups(model, good):
         last = good.lengths[rows] - 1
-        source = Recording.of(model, good.ids[rows], "z")
-        base = Recording.of(model, bad.ids[rows], "resid", "z", "k", "v")
-        plain += _read(torch.stack([source.final, base.final]), last, directions[rows])
-        differing = (good.ids[rows] != bad.ids[rows]).nonzero()[:, 1]
-        first = int(torch.cat([differing, last]).min())
+        good_ids, bad_ids = (batch.ids[rows, : int(last.max()) + 1] for batch in (good, bad))
+        source = Recording.of(model, good_ids, "z")
+        base = Recording.of(model, bad_ids, "resid", "z", "k", "v")
+        read = _reader(model, tokens[rows])
+        plain += read(_at(torch.stack([source.final, base.final]), last))
+        first = int(torch.cat([(good_ids != bad_ids).nonzero()[:, 1], last]).min())
         for layer, heads, final in sweep_heads(model, base, source.sites["z"], first):
-            sums[layer, heads] += _read(final, last - first, directions[rows])
-    on_clean, on_corrupted = (plain / n_prompts + constants.mean()).tolist()
+            sums[layer, heads] += read(_at(final, last - first))
+    on_clean, on_corrupted = (plain / n_prompts).tolist()
     return Patching(
-        values=sums / n_prompts + constants.mean(),
-        clean=on_clean,
-        corrupted=on_corrupted,
-        n_prompts=n_prompts,
+        values=summed(sums) / n_prompts, clean=on_clean, corrupted=on_corrupted, n_prompts=n_prompts
     )
 
 
-def _read(
-    final: Float[Tensor, "variant batch pos d_model"],
-    positions: Int[Tensor, " batch"],
-    directions: Float[Tensor, "batch d_model"],
-) -> Float[Tensor, " variant"]:
-    return (final[:, torch.arange(len(positions)), positions] * directions).sum((1, 2))
+def _groups(model: Model, batch: Batch) -> Iterator[slice]:
+    rows = (row[:n] for row, n in zip(batch.ids, batch.lengths.tolist(), strict=True))
+    start = 0
+    for group in grouped(rows, BATCH_TOKENS, model.config.longest_short_text):
+        yield slice(start, start := start + len(group))
 
 
-def _readout(
-    model: Model, tokens: Tokens, role: str, n_prompts: int
-) -> tuple[Float[Tensor, "prompt d_model"], Float[Tensor, " prompt"]]:
-    """The weights and bias that give each prompt's centred logit from the normalised stream."""
+def _at(
+    final: Float[Tensor, "variant batch pos d_model"], positions: Int[Tensor, " batch"]
+) -> Float[Tensor, "variant batch d_model"]:
+    return final[:, torch.arange(len(positions)), positions]
+
+
+def _reader(model: Model, tokens: Int[Tensor, "batch compared"]) -> Callable[[Tensor], Tensor]:
+    """From normalised streams [variant, batch, d_model] to each variant's summed difference."""
+    signs = model.zeros().new_tensor([1, -1][: tokens.shape[1]])
+    if model.config.logit_cap:  # not linear, so centring takes every logit
+        rows, unembed = torch.arange(len(tokens))[:, None], model.forward().unembed
+        return lambda x: (centre(unembed(x))[:, rows, tokens] @ signs).sum(1)
+    unembedding, ids = model.unembedding(), tokens.flatten()
+    directions = (unembedding.centred(ids).unflatten(1, tokens.shape) @ signs).T
+    constant = (unembedding.centred_bias(ids).view(tokens.shape) @ signs).sum()
+    return lambda x: (x * directions).sum((1, 2)) + constant
+
+
+def _one_each(model: Model, tokens: Tokens, role: str, n_prompts: int) -> Int[Tensor, " prompt"]:
     listed = tokens.flatten().tolist() if isinstance(tokens, Tensor) else tokens
     listed = (
         list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
     )
     if len(listed) not in (1, n_prompts):
         raise InputError(f"Got {len(listed)} {role}s for {n_prompts} prompts. Give one for each.")
-    ids = torch.tensor([model.vocabulary.single_id(t, role) for t in listed]).expand(n_prompts)
-    unembedding = model.unembedding()
-    b_U = unembedding.raw.b_U
-    return unembedding.centred(ids).T, model.zeros(n_prompts) if b_U is None else centre(b_U)[ids]
+    return torch.tensor([model.vocabulary.single_id(t, role) for t in listed]).expand(n_prompts)
 
 
 def _check_paired(model: Model, clean: Batch, corrupted: Batch) -> None:

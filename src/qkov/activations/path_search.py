@@ -1,8 +1,8 @@
 """Paths from a source, through heads, to one direction read at the last position.
 
 With patterns and norm scales frozen, what the heads h1 → … → hk pass on from a stream x is
-Σ_j a_j (x_j · w). Here a is the last row of A^hk ⋯ A^h1, each pattern divided by its norm's
-scale, and w = W_OV^h1 ⋯ W_OV^hk direction. So a tail of heads is just the pair (a, w).
+Σ_j a_j (x_j · w). Here a is the last row of A^hk ⋯ A^h1, each pattern divided by its norms'
+scales, and w = W_OV^h1 ⋯ W_OV^hk direction. So a tail of heads is just the pair (a, w).
 
 The search walks from the last layer to the first, and puts each head in front of each tail that it
 has kept. It follows the most promising of the longer tails. For each of the others it adds what
@@ -21,7 +21,7 @@ from torch import Tensor
 from qkov.activations.frozen import BIAS, Frozen
 from qkov.errors import check_fits
 from qkov.linalg.products import linear
-from qkov.model.forward import read_heads, write_heads
+from qkov.model.steps import read_heads, write_heads
 from qkov.progress import track
 
 Heads = tuple[tuple[int, int], ...]
@@ -100,7 +100,7 @@ def _results_by_order(
 def _attend(
     frozen: Frozen, layer: int, values: Float[Tensor, "part head pos d_head"]
 ) -> Float[Tensor, "part head pos d_head"]:
-    return torch.einsum("hqk,chke->chqe", frozen("pattern", layer), values)
+    return torch.einsum("hqk,chke->chqe", frozen.written("pattern", layer), values)
 
 
 class _Step:
@@ -175,7 +175,7 @@ class _Step:
     def _attended(
         self, tails: Int[Tensor, " n"], heads: Int[Tensor, " n"]
     ) -> Float[Tensor, "n pos"]:
-        return _by_head(self._tails.a[tails], heads, self._frozen("pattern", self._layer))
+        return _by_head(self._tails.a[tails], heads, self._frozen.written("pattern", self._layer))
 
 
 def _first_and_largest(sizes: Float[Tensor, "tail *rest"], n: int) -> Bool[Tensor, "tail *rest"]:

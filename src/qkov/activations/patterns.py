@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.frozen import Frozen
-from qkov.model.forward import read_heads
 from qkov.model.head import HeadLike, head_name, parse_head
 from qkov.model.model import Model, analysis
+from qkov.model.steps import read_heads
 from qkov.results import Result, result
 from qkov.text.batch import Text
 from qkov.text.token import Token
@@ -105,8 +105,8 @@ def attention_patterns(
     for layer in model.layers:
         patterns[layer] = frozen("pattern", layer)
         norms[layer] = frozen("v", layer).norm(dim=2)
-        reads = read_heads(next_tokens, model.weights.attention(layer).W_O.mT)
-        effects[layer] = (frozen("z", layer) * reads).sum(2)
+        reads = read_heads(next_tokens, model.attention(layer).W_O.mT)
+        effects[layer] = (frozen.written("z", layer) * reads).sum(2)
     return AttentionPatterns(
         patterns=patterns,
         value_norms=norms,

@@ -97,6 +97,7 @@ def probe_heads(
 
     hooks = Hooks()
     patterns, results = hooks.record("pattern", model.layers), hooks.record("z", model.layers)
+    out_scales = hooks.record("attn_out_scale", model.layers)
     forward = model.forward(hooks)
     x = forward.embed(repeats.ids)
     for layer in track(model.layers, "Probing heads"):
@@ -105,8 +106,8 @@ def probe_heads(
         prefix[layer] = repeats.attention_after_copies(pattern, shift=1)
         duplicate[layer] = repeats.attention_after_copies(pattern, shift=0)
         previous[layer] = _to_previous(pattern).mean((0, 2))
-        # W_U is centred along d_model, so W_O need not be.
-        W_O_W_U = linear(model.weights.attention(layer).W_O, W_U).unflatten(2, tokens.shape)
+        z = z / out_scales.pop(layer)[:, None]
+        W_O_W_U = linear(model.attention(layer).W_O, W_U).unflatten(2, tokens.shape)
         copying[layer] = _copying(pattern, z @ W_O_W_U.permute(2, 0, 1, 3).contiguous())
     return Probes(
         prefix_matching=prefix,

@@ -13,7 +13,6 @@ from qkov.linalg.sampling import seeded
 from qkov.model.model import Model, analysis
 
 PERIOD, N_REPEATS, N_SAMPLES = 25, 4, 10  # Olsson et al.'s
-_TRIMMED = 0.04  # of the vocabulary, at its common end and at its rare end
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +55,7 @@ def repeated_tokens(
     seed: int = 0,
 ) -> Repeats:
     """By default 25 tokens four times over, or less where the vocabulary or context is small."""
-    ordinary = model.vocabulary.ordinary.nonzero()[:, 0]  # ids run from common to rare
-    if (counts := model.vocabulary.counts) is not None:
-        ordinary = ordinary[counts[ordinary].argsort(descending=True, stable=True)]
-        ordinary = ordinary[counts[ordinary] > 0]
-    n_trimmed = int(_TRIMMED * len(ordinary))
-    pool = ordinary[n_trimmed : len(ordinary) - n_trimmed]
-    room = model.config.n_ctx - 1
+    pool, room = model.vocabulary.middling, model.config.n_ctx - 1
     if n_repeats is None:
         n_repeats = max(2, min(N_REPEATS, room // max(1, period or 4)))
     check_at_least("The number of repeats", n_repeats, 2)

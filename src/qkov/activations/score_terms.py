@@ -13,10 +13,10 @@ from torch import Tensor
 from qkov.activations.frozen import BIAS, Frozen
 from qkov.errors import InputError
 from qkov.linalg.products import linear
-from qkov.model.forward import per_query_head, smear_keys
+from qkov.linalg.scores import soft_cap
 from qkov.model.head import Head, HeadLike, head_name
 from qkov.model.model import Model, analysis
-from qkov.model.rotary import rotate
+from qkov.model.steps import per_query_head, smear_keys
 from qkov.results import N_SHOWN, Result, result
 from qkov.text.batch import Text
 from qkov.text.token import Token
@@ -25,6 +25,7 @@ from qkov.views.table import Table
 from qkov.views.tokens import quoted
 
 _INPUTS = ("token", "position", BIAS)  # the sources that no earlier layer computed
+_SITES = ("z", "q", "k", "q_scale", "k_scale")
 _COMPOSITIONS = ("none", "Q", "K", "Q and K")
 
 
@@ -38,6 +39,7 @@ class ScoreExpansion(Result):
     relative: bool
     total: float
     attention: float
+    cap: float | None
     sources: list[str]
     raw: Float[Tensor, "source source"]
     over_other_keys: Float[Tensor, "source source"] | None  # None if there is no other key
@@ -71,9 +73,10 @@ class ScoreExpansion(Result):
         ]
 
     def notes(self) -> list[str]:
+        capped = f" before the soft cap of {self.cap:g}" if self.cap else ""
         return [
-            f"The raw terms sum to the scaled score, {self.total:.3f}, which gives this key "
-            f"{self.attention:.3f} of the attention. Norm scales are frozen.",
+            f"The raw terms sum to the scaled score, {self.total:.3f}{capped}, which gives "
+            f"this key {self.attention:.3f} of the attention. Norm scales are frozen.",
             "A relative term is the raw one less its mean over the other keys, bar the start. "
             "Only such differences move attention.",
         ]
@@ -143,19 +146,24 @@ def expand_score(
             f"The key, {key}, comes after the query, {query}: it must be from 0 to {query}. "
             f"The tokens are {model.vocabulary.spell(ids)}."
         )
-    frozen = Frozen(model, ids[: query + 1], "z", "q", "k", n_layers=of.layer + 1)
+    scoring, reach = model.config.scoring[of.layer], model.config.reach(of.layer)
+    earliest = max(0, query - reach + 1)
+    if key is not None and key < earliest:
+        raise InputError(
+            f"The key, {key}, is outside the sliding window of layer {of.layer}: "
+            f"it must be from {earliest} to {query}."
+        )
+    frozen = Frozen(model, ids, *_SITES, last=query, n_layers=of.layer + 1)
     positions = torch.arange(query + 1, device=model.device)
-    frequencies = model.config.rotary_frequencies
     smear = model.weights.attention(of.layer).smear
 
     def as_compared(keys: Float[Tensor, "*source pos d_head"]) -> Tensor:
         keys = smear_keys(keys[..., None, :, :], None if smear is None else smear[[of.index]])
-        return rotate(keys[..., 0, :, :], positions, frequencies)
+        return scoring.rotary.turn(keys[..., 0, :, :], positions, frozen.length)
 
-    q = rotate(frozen("q", of.layer)[of.index], positions, frequencies)
-    k = as_compared(frozen("k", of.layer)[of.index])
-    scores = of.scale * k @ q[-1]
-    first = int(ids[0] == model.vocabulary.start_id)  # the first key that is no start token
+    q = scoring.rotary.turn(frozen("q", of.layer)[of.index], positions, frozen.length)
+    scores = of.scale * as_compared(frozen("k", of.layer)[of.index]) @ q[-1]
+    first = max(earliest, int(ids[0] == model.vocabulary.start_id))  # in sight, and no start token
     if key is None:
         key = int(scores[first:].argmax()) + first if query else 0
     others = positions[first:][positions[first:] != key]
@@ -165,7 +173,7 @@ def expand_score(
         )
 
     names, queries, keys = _split_by_source(frozen, of)
-    queries = of.scale * rotate(queries[:, -1], positions[-1:], frequencies)
+    queries = of.scale * scoring.rotary.turn(queries[:, -1], positions[-1:], frozen.length)
     keys = as_compared(keys)
     contrast = keys[:, key] - keys[:, others].mean(1)
     return ScoreExpansion(
@@ -174,7 +182,8 @@ def expand_score(
         key=key,
         relative=relative,
         total=float(scores[key]),
-        attention=float(scores.softmax(0)[key]),
+        attention=float(soft_cap(scores[earliest:], scoring.cap).softmax(0)[key - earliest]),
+        cap=scoring.cap,
         sources=names,
         raw=queries @ keys[:, key].T,
         over_other_keys=queries @ contrast.T if len(others) else None,
@@ -196,18 +205,22 @@ def _split_by_source(
         head_name(layer, h) for layer in range(head.layer) for h in range(head.config.n_heads)
     ]
 
-    W_pos = head.weights.embedding().W_pos
-    if head.config.positions == "shortformer" and W_pos is not None:
+    if head.config.positions == "shortformer":
         # These positions join after the norm, so they meet the matrices unfolded.
         raw = [attention.raw.W_Q[i], per_query_head(attention.raw.W_K, head.config)[i]]
-        parts = torch.cat([parts, W_pos[None, : len(frozen.ids)] @ torch.cat(raw, dim=1)])
+        W_pos = head.weights.positions(slice(len(frozen.ids)))
+        parts = torch.cat([parts, W_pos[None] @ torch.cat(raw, dim=1)])
         names.append("position")
     queries, keys = parts.chunk(2, dim=2)
-    return names, queries, keys
+    return (
+        names,
+        queries / frozen("q_scale", head.layer)[i],
+        keys / frozen("k_scale", head.layer)[i],
+    )
 
 
 def _read_from_heads(
     frozen: Frozen, n_layers: int, reader: Float[Tensor, "d_model out"]
 ) -> Iterator[Float[Tensor, "head pos out"]]:
     for layer in range(n_layers):
-        yield frozen("z", layer) @ linear(frozen.model.weights.attention(layer).W_O, reader)
+        yield frozen.written("z", layer) @ linear(frozen.model.attention(layer).W_O, reader)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qkov.model.hooks import Hook, Hooks
 from qkov.model.model import BATCH_TOKENS, Model
+from qkov.processes import is_mine
 from qkov.progress import track
 
 
@@ -39,13 +40,16 @@ def sweep_heads(
 
     Only what the change can reach is rerun: the later layers, from the first position at which the
     results differ. `base` needs "resid", "z" and the `frozen` sites, and "k" and "v" to start late.
+    Each process gets only its share of the heads.
     """
     n_heads, (n_rows, n_positions, _) = model.config.n_heads, base.final.shape
     at_once = max(1, 2 * BATCH_TOKENS // (n_rows * (n_positions - first_position)))
     for layer in track(model.layers, "Sweeping heads"):
         z = base.sites["z"][layer]
         z, new = z[:, :, first_position:], results[layer].expand_as(z)[:, :, first_position:]
-        for first in range(0, n_heads, at_once):
+        for job, first in enumerate(range(0, n_heads, at_once), start=layer):
+            if not is_mine(job):
+                continue
             heads = slice(first, min(first + at_once, n_heads))
             is_swapped = torch.eye(n_heads, dtype=torch.bool, device=z.device)[heads]
             variants = torch.where(is_swapped[:, None, :, None, None], new, z)

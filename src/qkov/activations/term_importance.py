@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import log
 
 import plotly.graph_objects as go
@@ -10,10 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.edges import Cut, hooks_for
+from qkov.activations.totals import mean_over_tokens
 from qkov.model.hooks import Hooks, layers_of
-from qkov.model.loss import check_predicts, summed_loss
+from qkov.model.loss import summed_loss
 from qkov.model.model import Model, analysis
-from qkov.progress import track
 from qkov.results import Result, result
 from qkov.text.batch import Batch, Texts
 from qkov.views import figures
@@ -83,17 +84,22 @@ def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImpor
     a batch at a time, in windows of the context's length, or 2,048 if that is less.
     """
     n_layers = len(model.layers)
-    sums, n_tokens = torch.zeros(3 * n_layers + 4, dtype=torch.float64), 0
-    for batch in track(model.batches(text, bos=bos, split=True), "Term importance"):
-        sums += torch.tensor(_summed_losses(model, batch), dtype=torch.float64)
-        n_tokens += len(batch.targets)
-    check_predicts(n_tokens)
-    losses, alone, without, others = (sums / n_tokens).split([n_layers + 1, n_layers, n_layers, 3])
+    sizes = [n_layers + 1, n_layers, n_layers, 3]
+    means, n_tokens = mean_over_tokens(
+        model,
+        text,
+        partial(_summed_losses, model),
+        (sum(sizes),),
+        "Term importance",
+        bos=bos,
+        split=True,
+    )
+    losses, alone, without, others = means.split(sizes)
     own, without_q, without_k = others.tolist()
     return TermImportance(
-        losses=losses.to(model.zeros()),
-        layer_alone=(losses[0] - alone).to(model.zeros()),
-        layer_last=(without - losses[1:2]).to(model.zeros()),
+        losses=losses,
+        layer_alone=losses[0] - alone,
+        layer_last=without - losses[1:2],
         loss=own,
         loss_without_q=without_q,
         loss_without_k=without_k,
@@ -103,15 +109,15 @@ def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImpor
     )
 
 
-def _summed_losses(model: Model, batch: Batch) -> list[float]:
+def _summed_losses(model: Model, batch: Batch) -> Float[Tensor, " variant"]:
     """By order, with each layer alone, without each layer, then the model's own and with cuts."""
     embedded = model.forward().embed(batch.ids)
 
-    def loss(hooks: Hooks, stream: Tensor = embedded, start: int = 0) -> float:
+    def loss(hooks: Hooks, stream: Tensor = embedded, start: int = 0) -> Tensor:
         forward = model.forward(hooks)
-        return float(summed_loss(forward, forward.resume(stream, start), batch))
+        return summed_loss(forward, forward.resume(stream, start), batch)
 
-    def loss_writing(outputs: ByLayer) -> float:
+    def loss_writing(outputs: ByLayer) -> Tensor:
         hooks = Hooks()
         hooks.freeze("attn_out", outputs)
         return loss(hooks)
@@ -134,7 +140,7 @@ def _summed_losses(model: Model, batch: Batch) -> list[float]:
     alone = [loss_writing(nothing | {layer: order_1[layer]}) for layer in model.layers]
     without = [loss_writing(order_1 | {layer: nothing[layer]}) for layer in model.layers]
     cut = [loss(hooks_for(model, [Cut(kind, model.heads, model.heads)])) for kind in "QK"]
-    return [*by_order, *alone, *without, own, *cut]
+    return torch.stack([*by_order, *alone, *without, own, *cut])
 
 
 def _swap_outputs(hooks: Hooks, to_write: ByLayer) -> ByLayer:

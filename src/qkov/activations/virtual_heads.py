@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from operator import matmul
 
@@ -13,14 +13,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.frozen import check_patterns_fit
+from qkov.activations.totals import mean_over_tokens
 from qkov.errors import InputError, check_fits
 from qkov.linalg.lowrank import LowRank
-from qkov.model.forward import read_heads
+from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import Head, HeadLike
 from qkov.model.hooks import Hooks
-from qkov.model.loss import check_predicts
 from qkov.model.model import Model, analysis
-from qkov.progress import track
+from qkov.model.steps import read_heads
 from qkov.results import Result, pair_table, result
 from qkov.text.batch import Batch, Text, Texts
 from qkov.views import figures
@@ -44,9 +44,9 @@ class VirtualHead:
         """W_OV^first ⋯ W_OV^last, [read d_model, written d_model]."""
         return reduce(matmul, (head.ov() for head in self.heads))
 
-    def full_ov(self) -> LowRank:
+    def full_ov(self, *, embedding: EmbeddingKind = "raw") -> LowRank:
         """W_E W_OV^first ⋯ W_OV^last W_U, [source token, output token]."""
-        return self.heads[0].between_tokens(self.ov())
+        return self.heads[0].between_tokens(self.ov(), embedding)
 
     def pattern(self, text: Text, *, bos: bool = True) -> Float[Tensor, "batch query key"]:
         """A^last ⋯ A^first."""
@@ -95,35 +95,35 @@ class VirtualHeadEffects(Result):
 @analysis
 def rank_virtual_heads(model: Model, text: Texts, *, bos: bool = True) -> VirtualHeadEffects:
     """For each pair, the mean of (A^reader out^writer W_OV^reader) · W_U[:, next token]."""
-    n_layers, n_heads = len(model.layers), model.config.n_heads
-    sums, n_tokens = model.zeros(n_layers, n_heads, n_layers, n_heads), 0
-    for batch in track(model.batches(text, bos=bos), "Virtual heads"):
-        _add_effects(model, batch, sums)
-        n_tokens += len(batch.targets)
-    check_predicts(n_tokens)
-    return VirtualHeadEffects(values=sums / n_tokens, n_tokens=n_tokens)
+    shape = (len(model.layers), model.config.n_heads) * 2
+    measure = partial(_summed_effects, model)
+    values, n_tokens = mean_over_tokens(model, text, measure, shape, "Virtual heads", bos=bos)
+    return VirtualHeadEffects(values=values, n_tokens=n_tokens)
 
 
-def _add_effects(model: Model, batch: Batch, sums: Float[Tensor, "layer head layer head"]) -> None:
+def _summed_effects(model: Model, batch: Batch) -> Float[Tensor, "layer head layer head"]:
     n_layers, config = len(model.layers), model.config
     check_patterns_fit(model, batch.ids.shape)
     n_outputs = n_layers * config.n_heads * batch.ids.numel() * config.d_model
     check_fits(n_outputs, "The heads' outputs", "Use a shorter text.")
     hooks = Hooks()
     patterns, scales, z = (hooks.record(s, model.layers) for s in ("pattern", "attn_scale", "z"))
+    out_scales = hooks.record("attn_out_scale", model.layers)
     final_scale = hooks.record("final_scale", [n_layers])
     wanted = torch.zeros_like(model.forward(hooks)(batch.ids))
     wanted[batch.predicts] = model.unembedding().columns(batch.targets).T
     wanted /= final_scale[n_layers]
 
-    outputs: list[Tensor] = []
+    sums, outputs = model.zeros(*[n_layers, config.n_heads] * 2), list[Tensor]()
     for layer in model.layers:
         attention = model.attention(layer)
-        at_keys = patterns[layer].mT @ read_heads(wanted, attention.W_O.mT) / scales[layer][:, None]
+        at_queries = read_heads(wanted / out_scales[layer], attention.W_O.mT)
+        at_keys = patterns[layer].mT @ at_queries / scales[layer][:, None]
         reads = _per_head(at_keys, attention.W_V.mT)
         for earlier, written in enumerate(outputs):
-            sums[earlier, :, layer] += written @ reads.T
-        outputs.append(_per_head(z[layer], attention.W_O))
+            sums[earlier, :, layer] = written @ reads.T
+        outputs.append(_per_head(z[layer] / out_scales[layer][:, None], attention.W_O))
+    return sums
 
 
 def _per_head(

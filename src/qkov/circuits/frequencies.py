@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from math import sqrt
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from qkov.errors import InputError, check_at_least
 from qkov.model.model import Model, analysis
+from qkov.model.weights import token_blocks
+from qkov.processes import check_agreed, is_mine, summed
 from qkov.progress import track
 from qkov.text.corpus import Documents, corpus_documents
 from qkov.text.vocabulary import Vocabulary
@@ -20,7 +25,7 @@ _NEVER_IN_UTF8 = {bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100))}
 _ZIPF_SHIFT = 1000
 _MERGE_DECAY = 1.3  # a merge's count falls about as this power of its rank
 _N_EARLY_MERGES = 1000  # too common to be used up, and too few for the power law to fit
-_BLOCK = 4096
+_TEXTS_AT_ONCE = 16  # the tokenizer gives each to a thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +86,20 @@ def token_frequencies(
 
 def _count(model: Model, corpus: Documents) -> Int[Tensor, " vocab"]:
     counts = torch.zeros(model.config.d_vocab, dtype=torch.long)
-    for text in track(corpus_documents(corpus), "Counting tokens"):
-        ids = torch.tensor(model.vocabulary.encode([text])[0], dtype=torch.long)
+    for ids in encoded_share(model, corpus_documents(corpus), "Counting tokens"):
         counts.index_add_(0, ids, torch.ones_like(ids))
-    return counts
+    return summed(counts)
+
+
+def encoded_share(model: Model, texts: Iterable[str], description: str) -> Iterator[Tensor]:
+    """The ids of each text that falls to this process."""
+    unread, n_characters, job = iter(track(texts, description)), 0, 0
+    while group := list(islice(unread, _TEXTS_AT_ONCE)):
+        if is_mine(job):
+            rows = model.vocabulary.encode(group)
+            yield from (torch.from_numpy(np.array(row, dtype=np.int64)) for row in rows)
+        n_characters, job = n_characters + sum(map(len, group)), job + 1
+    check_agreed("corpus", n_characters)
 
 
 def _zipf(model: Model) -> Float[Tensor, " vocab"]:
@@ -120,12 +135,13 @@ def _look_untrained(model: Model, cannot_occur: Bool[Tensor, " vocab"]) -> Bool[
     A token that is never the target gets the same gradient as any other such token, so in a
     trained model they all end up together.
     """
-    W_U = model.weights.unembedding().W_U.T
-    mean = W_U.mean(0)
-    references = W_U[cannot_occur] - mean
+    centred = model.unembedding().centred
+    references = centred(cannot_occur.nonzero()[:, 0]).T
     direction = references.mean(0, keepdim=True)
     if len(references) < 4 or torch.cosine_similarity(references, direction).min() < 0.9:
         return cannot_occur
-    cosines = [torch.cosine_similarity(rows - mean, direction) for rows in W_U.split(_BLOCK)]
+    cosines = [
+        torch.cosine_similarity(centred(at).T, direction) for at in token_blocks(len(cannot_occur))
+    ]
     beyond_chance = 6 / sqrt(model.config.d_model)
     return cannot_occur | (torch.cat(cosines).cpu() > max(0.5, beyond_chance))

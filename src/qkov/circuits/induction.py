@@ -11,13 +11,15 @@ from qkov.circuits.copying import CopyingScores, copying_scores
 from qkov.circuits.round_trips import embedding_gram
 from qkov.errors import InputError
 from qkov.linalg.lowrank import LowRank
-from qkov.linalg.products import matmul
+from qkov.linalg.products import linear, matmul
 from qkov.linalg.scores import positivity
-from qkov.model.forward import write_heads
+from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import HeadLike
 from qkov.model.model import Model, analysis
+from qkov.model.offsets import EARLIER, Offset, describe
+from qkov.model.steps import write_heads
 from qkov.progress import track
-from qkov.results import Result, head_table, offset_notes, result
+from qkov.results import Result, embedding_notes, head_table, offset_notes, result
 from qkov.views import figures
 from qkov.views.table import Table
 
@@ -30,7 +32,8 @@ class InductionTest(Result):
     first_layer: int
     ov: Float[Tensor, "layer head"]
     qk: Float[Tensor, "layer head"]
-    offset: int | None
+    offset: Offset | None
+    embedding: str
 
     def table(self) -> Table:
         table = head_table(
@@ -50,12 +53,13 @@ class InductionTest(Result):
             "An induction head copies (OV positivity near 1), and its queries match the token that "
             f"{self.previous} moves into its keys (QK positivity near 1). 'both' is the smaller.",
             *offset_notes(self.offset),
+            *embedding_notes(self.embedding),
         ]
 
     def plot(self, prefix_matching: Float[Tensor, "layer head"] | None = None) -> go.Figure:
         """One point a head, coloured by the measured prefix matching if that is given."""
         later = slice(self.first_layer, None)
-        at = "" if self.offset is None else f", at offset {self.offset}"
+        at = "" if self.offset is None else f", at {describe(self.offset)}"
         return figures.induction_plane(
             self.table().columns["head"],
             self.ov[later].flatten(),
@@ -67,7 +71,12 @@ class InductionTest(Result):
 
 @analysis
 def induction_test(
-    model: Model, previous: HeadLike, *, offset: int = 0, copying: CopyingScores | None = None
+    model: Model,
+    previous: HeadLike,
+    *,
+    offset: Offset = EARLIER,
+    embedding: EmbeddingKind = "auto",
+    copying: CopyingScores | None = None,
 ) -> InductionTest:
     """Σλ/Σ|λ| of W_E W_OV W_U and of W_E W_QK (W_E W_OV^previous)ᵀ, for each later head.
 
@@ -80,18 +89,21 @@ def induction_test(
             f"{feeder} is in the last layer, so no head reads it. Pick an earlier one."
         )
     W_O = feeder.W_O
-    moved = feeder.W_V.T @ embedding_gram(model)  # [d_head, d_model]
+    sources = feeder.token_vectors(embedding).times(feeder.W_V)
+    queries = model.token_vectors(embedding, later_layers.start)
+    moved = torch.stack([linear(sources[at].T, x) for at, x in queries.blocks()]).sum(0)
     qk = model.zeros(model.config.n_layers, model.config.n_heads)
     for layer in track(later_layers, "Induction test"):
         attention = model.attention(layer)
         keys = matmul(W_O, attention.W_K).mT @ moved
-        qk[layer] = positivity(LowRank(attention.W_Q_at(offset), keys).eigenvalues())
+        qk[layer] = positivity(LowRank(attention.turned(attention.W_Q, offset), keys).eigenvalues())
     return InductionTest(
         previous=str(feeder),
         first_layer=later_layers.start,
-        ov=(copying or copying_scores(model)).values,
+        ov=(copying or copying_scores(model, embedding=embedding)).values,
         qk=qk,
         offset=model.rotary_offset(offset),
+        embedding=model.embedding_used(embedding),
     )
 
 
@@ -100,12 +112,12 @@ def qk_traces(
     model: Model, previous_token: Float[Tensor, "layer head"]
 ) -> Float[Tensor, "layer head"]:
     """tr Σ_e previous_token[e] · W_E W_QK (W_E W_OV^e)ᵀ over earlier heads e (Olsson et al.)."""
-    gram = embedding_gram(model)
+    gram = embedding_gram(model, model.token_vectors("raw", 0))
     moved, traces = torch.zeros_like(gram), torch.zeros_like(previous_token)
     for layer in model.layers:
         attention = model.attention(layer)
         keys = matmul(moved, attention.W_K)
-        traces[layer] = (matmul(gram, attention.W_Q) * keys).sum((1, 2))
+        traces[layer] = (matmul(gram, attention.turned(attention.W_Q, EARLIER)) * keys).sum((1, 2))
         weighted = attention.W_V * previous_token[layer, :, None, None]
         moved += write_heads(weighted, attention.W_O)
     return traces

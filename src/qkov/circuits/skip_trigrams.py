@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from qkov.circuits.frequencies import Frequencies, FrequencySource, token_frequencies
+from qkov.circuits.frequencies import FrequencySource, token_frequencies
+from qkov.circuits.token_sides import TokenSides
 from qkov.errors import check_at_least
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
 from qkov.linalg.topk import row_maxima
-from qkov.model.folding import normalised
+from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import Head, HeadLike
 from qkov.model.model import Model, analysis
-from qkov.results import Result, offset_notes, result
+from qkov.model.offsets import EARLIER, Offset, visible
+from qkov.results import Result, embedding_notes, offset_notes, result
 from qkov.text.batch import Text, token_ids
 from qkov.text.token import Token
 from qkov.text.vocabulary import Vocabulary
@@ -37,7 +38,8 @@ class SkipTrigrams(Result):
     qk: Float[Tensor, "source k"]
     out_ids: Int[Tensor, "source k"]
     ov: Float[Tensor, "source k"]
-    offset: int | None
+    offset: Offset | None
+    embedding: str
     n_tokens: int
     vocabulary_note: str
     key_notes: list[str]
@@ -73,8 +75,9 @@ class SkipTrigrams(Result):
             "Read a row as [source] … [any destination] → [any out]. Sources are ranked by "
             f"max QK · max OV · frequency^{FREQUENCY_POWER}.",
             "QK is the scaled score less that of the start token, and OV the centred logit, both "
-            "of normalised token embeddings, without positions, biases or earlier layers.",
+            "of normalised token embeddings, without positions, biases or earlier heads.",
             self.vocabulary_note,
+            *embedding_notes(self.embedding),
             *self.key_notes,
             *offset_notes(self.offset),
         ]
@@ -91,9 +94,10 @@ def skip_trigrams(
     *,
     n_sources: int = 20,
     k: int = 10,
-    offset: int = 0,
+    offset: Offset = EARLIER,
     corpus: FrequencySource = None,
     vocab_limit: int | None = None,
+    embedding: EmbeddingKind = "auto",
 ) -> SkipTrigrams:
     """A head's strongest source tokens, or the tokens of `sources`, each with its top k.
 
@@ -103,72 +107,60 @@ def skip_trigrams(
     outputs by OV'. `vocab_limit` keeps only the most common tokens.
     """
     of = model.head(head)
-    tables = SkipTrigramTables(model, token_frequencies(model, corpus), vocab_limit)
-    [table] = tables.of_layer([of], n_sources, k, offset, sources)
+    sides = TokenSides(model, token_frequencies(model, corpus), vocab_limit, embedding)
+    [table] = trigrams_of_layer(model, [of], sides, n_sources, k, offset, sources)
     return table
 
 
-class SkipTrigramTables:
-    """What the tables of all heads share."""
-
-    def __init__(self, model: Model, frequencies: Frequencies, vocab_limit: int | None) -> None:
-        self._model = model
-        self._ids = frequencies.most_common(vocab_limit).to(model.device)
-        self._note = frequencies.describe(len(self._ids))
-        self._weights = frequencies.probabilities.to(model.zeros()) ** FREQUENCY_POWER
-        self._tokens = self._embed(self._ids)
-        self._start = self._embed(torch.tensor([model.vocabulary.resting_id]))
-
-    def of_layer(
-        self,
-        heads: Sequence[Head],
-        n_sources: int,
-        k: int,
-        offset: int,
-        sources: Text | None = None,
-    ) -> Iterator[SkipTrigrams]:
-        check_at_least("The number of sources", n_sources, 1)
-        check_at_least("k", k, 1)
-        model, k = self._model, min(k, len(self._ids))
-        attention = model.attention(heads[0].layer)
-        W_Q = attention.W_Q_at(offset)
-        ids = (
-            self._ids if sources is None else token_ids(sources, model.vocabulary).to(model.device)
+def trigrams_of_layer(
+    model: Model,
+    heads: Sequence[Head],
+    sides: TokenSides,
+    n_sources: int,
+    k: int,
+    offset: Offset = EARLIER,
+    sources: Text | None = None,
+) -> Iterator[SkipTrigrams]:
+    check_at_least("The number of sources", n_sources, 1)
+    check_at_least("k", k, 1)
+    layer, k, weights = heads[0].layer, min(k, len(sides.ids)), sides.probabilities**FREQUENCY_POWER
+    attention, offsets = model.attention(layer), visible(offset, model.config, layer)
+    W_Q = attention.turned(attention.W_Q, offsets) * heads[0].scale
+    ids = sides.ids if sources is None else token_ids(sources, model.vocabulary).to(model.device)
+    tokens = sides.inputs(layer)
+    x = tokens if sources is None else sides.inputs(layer, ids)
+    start = sides.inputs(layer, ids.new_tensor([model.vocabulary.resting_id]))
+    scales = [
+        attention.own_scales("Q", tokens),
+        *(attention.own_scales("K", y) for y in (x, start)),
+    ]
+    for head in heads:
+        W_K, W_V, W_O = (W[head.index] for W in (attention.W_K, attention.W_V, attention.W_O))
+        compared = zip((tokens, x, start), (W_Q[head.index], W_K, W_K), scales, strict=True)
+        queries, keys, resting = (linear(y, W) / scale[head.index] for y, W, scale in compared)
+        qk = LowRank(keys - resting, queries.T)  # [source, destination]
+        ov = LowRank(linear(x, W_V), linear(sides.W_U.T, W_O.T).T)  # [source, out]
+        scores = _positive_maxima(qk) * _positive_maxima(ov) * weights[ids]
+        best = torch.arange(len(ids))
+        if sources is None:
+            best = scores.argsort(descending=True, stable=True)[:n_sources]
+        weighted_qk, destinations = LowRank(qk.left[best], qk.right * weights[sides.ids]).topk(k)
+        ov_values, outs = ov[best].topk(k)
+        yield SkipTrigrams(
+            head=str(head),
+            source_ids=ids[best],
+            scores=scores[best],
+            destination_ids=sides.ids[destinations],
+            qk=weighted_qk / weights[sides.ids[destinations]],
+            out_ids=sides.ids[outs],
+            ov=ov_values,
+            offset=model.rotary_offset(offsets if isinstance(offset, range) else offset),
+            embedding=sides.vectors(layer).kind,
+            n_tokens=len(sides.ids),
+            vocabulary_note=sides.note,
+            key_notes=model.key_notes(layer),
+            vocabulary=model.vocabulary,
         )
-        x = self._tokens if sources is None else self._embed(ids)
-        for head in heads:
-            W_K, W_V, W_O = (W[head.index] for W in (attention.W_K, attention.W_V, attention.W_O))
-            queries = linear(self._tokens, W_Q[head.index] * head.scale)
-            qk = LowRank(linear(x, W_K) - self._start @ W_K, queries.T)  # [source, destination]
-            ov = LowRank(linear(x, W_V), linear(self._W_U.T, W_O.T).T)  # [source, out]
-            scores = _positive_maxima(qk) * _positive_maxima(ov) * self._weights[ids]
-            best = torch.arange(len(ids))
-            if sources is None:
-                best = scores.argsort(descending=True, stable=True)[:n_sources]
-            weighted = LowRank(qk.left[best], qk.right * self._weights[self._ids])
-            weighted_qk, destinations = weighted.topk(k)
-            ov_values, outs = ov[best].topk(k)
-            yield SkipTrigrams(
-                head=str(head),
-                source_ids=ids[best],
-                scores=scores[best],
-                destination_ids=self._ids[destinations],
-                qk=weighted_qk / self._weights[self._ids[destinations]],
-                out_ids=self._ids[outs],
-                ov=ov_values,
-                offset=model.rotary_offset(offset),
-                n_tokens=len(self._ids),
-                vocabulary_note=self._note,
-                key_notes=model.key_notes(head.layer),
-                vocabulary=model.vocabulary,
-            )
-
-    @cached_property
-    def _W_U(self) -> Float[Tensor, "d_model token"]:
-        return self._model.unembedding().columns(self._ids)
-
-    def _embed(self, ids: Int[Tensor, " token"]) -> Float[Tensor, "token d_model"]:
-        return normalised(self._model.weights.embedding().W_E[ids], self._model.config)
 
 
 def _positive_maxima(circuit: LowRank) -> Float[Tensor, " source"]:

@@ -12,9 +12,11 @@ from torch import Tensor
 from qkov.circuits.frequencies import FrequencySource, token_frequencies
 from qkov.errors import check_at_least, check_choice, check_fits
 from qkov.linalg.scores import centre
+from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import HeadLike
 from qkov.model.model import Model, analysis
-from qkov.results import Result, offset_notes, result
+from qkov.model.offsets import Offset
+from qkov.results import Result, embedding_notes, offset_notes, result
 from qkov.text.batch import Text, token_ids
 from qkov.text.token import Token
 from qkov.views.table import Table
@@ -35,7 +37,7 @@ class TokenTable(Result):
     row_tokens: list[Token]
     tokens: list[list[Token]]
     assumptions: list[str]
-    offset: int | None = None
+    offset: Offset | None = None
 
     def table(self) -> Table:
         row_name, column_name, value_name = self.names
@@ -58,7 +60,12 @@ class TokenTable(Result):
 
 @analysis
 def bigrams(
-    model: Model, text: Text | None = None, *, k: int = 10, corpus: FrequencySource = None
+    model: Model,
+    text: Text | None = None,
+    *,
+    k: int = 10,
+    corpus: FrequencySource = None,
+    embedding: EmbeddingKind = "raw",
 ) -> TokenTable:
     """The direct path's k favourite successors of each token of `text`, or of common tokens.
 
@@ -68,10 +75,12 @@ def bigrams(
     frequencies = token_frequencies(model, corpus)
     ids, columns = _row_ids(model, text, frequencies), frequencies.most_common()
     forward = model.forward()
-    embedded = model.weights.embedding().W_E[ids][None]
+    vectors = model.token_vectors(embedding, model.config.n_layers)
+    embedded = vectors(ids)[None]
     logits = centre(forward.unembed(forward.resume(embedded, model.config.n_layers))[0])
     notes = ["Logits of the direct path alone, with the final norm and its bias, centred."]
-    if model.weights.stored.is_tied:
+    notes += embedding_notes(vectors.kind)
+    if model.weights.stored.is_tied and vectors.kind == "raw":
         notes.append(
             "This model ties its embedding to its unembedding, so the direct path mostly returns "
             "the input token. Those rows are marked 'same'."
@@ -95,18 +104,32 @@ def circuit_rows(
     text: Text | None = None,
     *,
     k: int = 10,
-    offset: int = 0,
+    offset: Offset = 0,
     largest: bool = True,
     corpus: FrequencySource = None,
+    embedding: EmbeddingKind = "auto",
 ) -> TokenTable:
     """The top k of `head.full_ov()` or `head.full_qk(offset)`, for each token of `text`."""
     check_choice("The circuit", kind, ("OV", "QK"))
     of, ids = model.head(head), _row_ids(model, text, corpus)
     if kind == "OV":
-        circuit, names, formula = of.full_ov(), ("source", "out", "value"), "W_E W_OV W_U"
+        circuit, names, formula = (
+            of.full_ov(embedding=embedding),
+            ("source", "out", "value"),
+            "W_E W_OV W_U",
+        )
     else:
-        circuit, names, formula = of.full_qk(offset), ("query", "key", "value"), "W_E W_QK W_Eᵀ"
-    notes = [f"Entries of {formula}: no biases, no score scale, embeddings not normalised."]
+        circuit, names, formula = (
+            of.full_qk(offset, embedding=embedding),
+            ("query", "key", "value"),
+            "W_E W_QK W_Eᵀ",
+        )
+    is_normalised = kind == "QK" and model.config.qk_norm != "none"
+    notes = [
+        f"Entries of {formula}: no biases, no score scale"
+        + (", embeddings not normalised.", ".")[is_normalised],
+        *embedding_notes(of.token_vectors(embedding).kind),
+    ]
     return _largest(
         model,
         ids,
@@ -141,7 +164,7 @@ def _largest(
     names: tuple[str, str, str],
     notes: list[str],
     largest: bool = True,
-    offset: int | None = None,
+    offset: Offset | None = None,
 ) -> TokenTable:
     check_at_least("k", k, 1)
     values, places = rows[:, columns].topk(min(k, len(columns)), largest=largest)

@@ -9,11 +9,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from qkov.circuits.frequencies import encoded_share
 from qkov.circuits.skip_trigrams import SkipTrigrams, skip_trigrams
 from qkov.errors import check_at_least
+from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import HeadLike
 from qkov.model.model import Model, analysis
-from qkov.progress import track
+from qkov.model.offsets import Offset
+from qkov.processes import summed
 from qkov.results import Result, result
 from qkov.text.batch import Text
 from qkov.text.corpus import Documents, corpus_documents, rereadable
@@ -55,17 +58,20 @@ def skip_trigram_bugs(
     k: int = 10,
     window: int = 50,
     min_count: int = 1,
-    offset: int = 0,
+    offset: Offset | None = None,
     vocab_limit: int | None = None,
+    embedding: EmbeddingKind = "auto",
 ) -> SkipTrigramBugs:
     """Pairs of a source's top k destinations and top k outs that the corpus does not bear out.
 
     A head's effect is QK[destination, source] · OV[source, out], so learning "keep … in → mind"
     and "keep … at → bay" also promotes "keep … in → bay". A row needs its source and destination
     to occur together at least `min_count` times, since otherwise the corpus says nothing.
+    Rotary QK circuits are by default averaged over the offsets that the window counts.
     """
     check_at_least("The window", window, 1)
     check_at_least("min_count", min_count, 1)
+    window = min(window, model.config.reach(model.head(head).layer) - 1) or 1
     corpus = rereadable(corpus_documents(corpus))
     trigrams = skip_trigrams(
         model,
@@ -73,7 +79,8 @@ def skip_trigram_bugs(
         sources,
         n_sources=n_sources,
         k=k,
-        offset=offset,
+        offset=range(1, window + 1) if offset is None else offset,
+        embedding=embedding,
         corpus=corpus,
         vocab_limit=vocab_limit,
     )
@@ -95,8 +102,7 @@ def _count(
 
     destination_ranks, out_ranks = ranks_of(trigrams.destination_ids), ranks_of(trigrams.out_ids)
     counts = torch.zeros(n_sources, (k + 1) ** 2, dtype=torch.long)
-    for text in track(corpus, "Counting skip-trigrams"):
-        whole = torch.tensor(model.vocabulary.encode([text])[0], dtype=torch.long)
+    for whole in encoded_share(model, corpus, "Counting skip-trigrams"):
         for start in range(1, len(whole) - 1, _BLOCK):
             n_before = min(start, window)
             ids = whole[start - n_before : start + _BLOCK + 1]
@@ -105,7 +111,7 @@ def _count(
             has_source = n_earlier[:, at] > n_earlier[:, (at - window).clamp(min=0)]
             cells = destination_ranks[:, ids[at]] * (k + 1) + out_ranks[:, ids[at + 1]]
             counts.scatter_add_(1, cells, has_source.long())
-    return counts.view(n_sources, k + 1, k + 1)[:, :k]
+    return summed(counts).view(n_sources, k + 1, k + 1)[:, :k]
 
 
 def _bugs(

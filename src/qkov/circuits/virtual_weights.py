@@ -109,13 +109,13 @@ def _writer(model: Model, name: HeadLike) -> _End:
     if name == "embed":
         return _End("embed", model.W_E, 0, model.vocabulary)
     if name == "position":
-        W_pos = model.weights.embedding().W_pos
-        if W_pos is None or config.positions != "learned":
+        if config.positions != "learned":
             raise InputError(f"Positions are {config.positions!r} here, and write no stream.")
-        return _End("position", fold_writer(W_pos, config), 0)
+        return _End("position", fold_writer(model.weights.positions(slice(None)), config), 0)
     if isinstance(name, str) and (mlp := _MLP.fullmatch(name)) and not mlp[2]:
         layer = _mlp_layer(model, mlp[1])
-        return _End(f"mlp.{layer}", fold_writer(model.weights.mlp(layer).W_out, config), layer + 1)
+        weights = model.weights.mlp(layer)
+        return _End(f"mlp.{layer}", fold_writer(weights.W_out, config, weights), layer + 1)
     if isinstance(name, str) and not any(c.isdigit() for c in name[:2]):
         raise InputError(f'{name!r} is not a writer. Try "embed", "position", "4.11" or "mlp.3".')
     head = model.head(name)

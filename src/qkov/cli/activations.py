@@ -2,20 +2,26 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import qkov
 from qkov.cli.command import (
+    AsJson,
     Bos,
     CorpusOption,
+    Device,
     Field,
     HeadArgument,
+    ModelArgument,
+    Revision,
     Seed,
     TextArgument,
     TextsArgument,
+    app,
     command,
     texts_or_corpus,
 )
+from qkov.cli.terminal import show
 
 if TYPE_CHECKING:
     from qkov.activations.ablation import Method
@@ -37,6 +43,23 @@ def heads(
     """Score every head for induction, previous and duplicate tokens, and copying."""
     probes = qkov.probe_heads(model, text or None, period=period, seed=seed)
     return probes.beside(qkov.copying_scores(model))
+
+
+@app.command(short_help="Compare logits and patterns with those of transformers.")
+def verify(
+    model: ModelArgument,
+    text: Annotated[str | None, Option(help="Compare on this text.")] = None,
+    tokens: Annotated[
+        int | None, Option(min=1, help="Or on so many tokens; 64 if they fit.")
+    ] = None,
+    revision: Revision = None,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Compare logits and patterns with those of transformers. Exits 1 if they differ."""
+    outcome = qkov.verify(model, text, n_tokens=tokens, revision=revision, device=device)
+    show([outcome], as_json)
+    raise Exit(0 if outcome.holds else 1)
 
 
 @command("explain")

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import ExitStack, redirect_stdout
 from importlib.metadata import version
 from typing import Annotated
 
@@ -10,10 +11,14 @@ import typer
 import qkov.cli.weights
 
 # isort: split
+import qkov.cli.tokens
+
+# isort: split
 import qkov.cli.activations
 import qkov.cli.training  # noqa: F401 - importing them registers their commands, in this order
 from qkov.cli.command import app
 from qkov.errors import QkovError
+from qkov.processes import is_first, sharded
 from qkov.views.tokens import printable
 
 
@@ -36,7 +41,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # tokens may be in any script
     try:
-        app(prog_name="qkov")
+        with sharded(), ExitStack() as quiet:
+            if not is_first():  # the processes have the same results, so one prints them
+                quiet.enter_context(redirect_stdout(io.StringIO()))
+            app(prog_name="qkov")
     except QkovError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

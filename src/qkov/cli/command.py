@@ -1,10 +1,11 @@
 """What all commands share: a model to load, common options, and a way to print."""
 
 import inspect
+import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -27,7 +28,16 @@ CorpusOption = Annotated[
     list[Path] | None, Option(help="A text or JSON Lines file, or a folder of them. Repeatable.")
 ]
 Field = Annotated[str, Option(help="The field of a JSON record that holds its text.")]
-Offset = Annotated[int, Option(help="With rotary positions: query position minus key position.")]
+Offsets = Annotated[
+    str,
+    Option(help="With rotary positions: query position minus key position, or a range as 1-50."),
+]
+Embedding = Annotated[
+    Literal["raw", "effective", "auto"],
+    Option(help="effective adds the first MLP's output, and auto does so after layer 0."),
+]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+ModelArgument = Annotated[str, Argument(help="A hub id, such as gpt2, or a folder.")]
 Seed = Annotated[int, Option(help="The seed of the random samples.")]
 Device = Annotated[str, Option(help="A torch device.")]
 AsJson = Annotated[bool, Option("--json", help="Print every row, as JSON.")]
@@ -37,8 +47,8 @@ VocabLimit = Annotated[int | None, Option(min=1, help="Use only so many of the c
 
 
 def _loading(
-    model: Annotated[str, Argument(help="A hub id, such as gpt2, or a folder.")],
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    model: ModelArgument,
+    revision: Revision = None,
     tokenizer: Annotated[str | None, Option(help="Take it from this hub id or folder.")] = None,
     device: Device = "cpu",
     dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
@@ -84,6 +94,15 @@ def command(
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     parameters = inspect.signature(function).parameters.values()
     return [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+
+
+def offset_of(text: str) -> int | range:
+    """3 is one offset, and 1-50 those from 1 to 50."""
+    if not (given := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())):
+        raise qkov.InputError(
+            f"An offset is a whole number from 0, or a range as 1-50; got {text!r}."
+        )
+    return range(int(given[1]), int(given[2]) + 1) if given[2] else int(given[1])
 
 
 def corpus_of(paths: list[Path] | None, field: str) -> "qkov.Corpus | None":

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from qkov.processes import is_first
 from qkov.progress import current_status, shown_by
 from qkov.views.tokens import printable
 
@@ -38,8 +39,8 @@ def show(results: "list[Result]", as_json: bool, n_rows: int = 20) -> None:
 def progress() -> Iterator[None]:
     """Bars on a terminal, and elsewhere a line for each stage."""
     console = Console(stderr=True)
-    if not console.is_terminal:
-        with shown_by(partial(_announce, set())):
+    if not (console.is_terminal and is_first()):
+        with shown_by(partial(_announce, set()) if is_first() else None):
             yield
         return
     bars = Progress(

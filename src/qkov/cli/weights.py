@@ -1,4 +1,4 @@
-"""The report, and the commands that read weights."""
+"""The report, and the commands that score heads by their weights."""
 
 import re
 import sys
@@ -10,24 +10,19 @@ from typer import Argument, Option
 import qkov
 from qkov.cli.command import (
     CorpusOption,
+    Embedding,
     Field,
     HeadArgument,
-    K,
-    Offset,
+    Offsets,
     Seed,
     VocabLimit,
     command,
     corpus_of,
+    offset_of,
 )
 
 if TYPE_CHECKING:
     from qkov.results import Result
-
-Tokens = Annotated[str | None, Argument(help="Look up each token of this text, or common ones.")]
-AllTokens = Annotated[
-    bool, Option("--all-tokens", help="Keep unreadable, untrained and unseen tokens too.")
-]
-Sources = Annotated[str | None, Option(help="Use the tokens of this text as the sources.")]
 
 
 def _print_findings(written: tuple[Path, list[str]]) -> None:
@@ -53,9 +48,13 @@ def report(
     """Write one self-contained HTML page on the model's circuits."""
     stem = re.sub(r"[^\w.-]+", "-", Path(model.name).resolve().name)
     path = output or Path(f"{stem}-report.html")
-    frequencies = corpus_of(corpus, field)
     return path, qkov.write_report(
-        model, path, texts=text or [], corpus=frequencies, vocab_limit=vocab_limit, seed=seed
+        model,
+        path,
+        texts=text or [],
+        corpus=corpus_of(corpus, field),
+        vocab_limit=vocab_limit,
+        seed=seed,
     )
 
 
@@ -68,110 +67,102 @@ def copying(
     ] = False,
     k: Annotated[int, Option("-k", min=1, help="With --self: the k of top-k.")] = 5,
     seed: Seed = 0,
+    embedding: Annotated[
+        str | None, Option(help="raw, effective or auto; raw, or with --self auto.")
+    ] = None,
 ) -> "Result":
     """Score how far each head's OV circuit copies tokens."""
+    chosen: dict[str, Any] = {"embedding": embedding} if embedding else {}
     if head is not None and self_copying:
         raise qkov.InputError("--self covers every head. Leave out the head.")
     if self_copying:
-        return qkov.self_copying(model, k=k, seed=seed)
+        return qkov.self_copying(model, k=k, seed=seed, **chosen)
     if head is None:
-        return qkov.copying_scores(model)
+        return qkov.copying_scores(model, **chosen)
     of = model.head(head)
-    return qkov.copying_scores(model).spectrum(of)
+    return qkov.copying_scores(model, **chosen).spectrum(of)
+
+
+@command("suppression")
+def suppression(
+    model: "qkov.Model",
+    k: Annotated[int, Option("-k", min=1, help="A token counts if it is in its bottom k.")] = 10,
+    seed: Seed = 0,
+    embedding: Embedding = "auto",
+) -> "Result":
+    """Score how far each head suppresses the token that it attends to."""
+    return qkov.copy_suppression(model, k=k, seed=seed, embedding=embedding)
 
 
 @command("composition")
 def composition(
     model: "qkov.Model",
     kind: Annotated[str, Option(help="Q, K or V, or several, as in QKV.")] = "K",
-    offset: Offset = 0,
+    offset: Offsets = "0",
+    writer: Annotated[
+        str | None, Option(help="Split this head's scores by singular direction.")
+    ] = None,
 ) -> "list[Result]":
     """Score how much each head reads of each earlier one."""
     kinds: list[Any] = list(kind.upper()) if re.fullmatch("[QKV]+", kind.upper()) else [kind]
-    return [qkov.composition_scores(model, each, offset=offset) for each in kinds]
+    at = offset_of(offset)
+    if writer is not None:
+        return [qkov.composition_by_direction(model, writer, each, offset=at) for each in kinds]
+    return [qkov.composition_scores(model, each, offset=at) for each in kinds]
 
 
 @command("induction")
 def induction(
     model: "qkov.Model",
-    previous: Annotated[str, Argument(help="The previous-token head.")],
-    offset: Offset = 0,
+    previous: Annotated[
+        str | None, Argument(help="Run the paper's test through this previous-token head.")
+    ] = None,
+    offset: Offsets = "1-50",
+    embedding: Embedding = "auto",
+    seed: Seed = 0,
 ) -> "Result":
-    """Test the heads after a previous-token head for induction, by eigenvalues."""
-    return qkov.induction_test(model, previous, offset=offset)
+    """Find previous-token heads and induction heads from weights alone."""
+    if previous is not None:
+        return qkov.induction_test(model, previous, offset=offset_of(offset), embedding=embedding)
+    if (offset, embedding) != ("1-50", "auto"):
+        raise qkov.InputError("--offset and --embedding go with a previous-token head.")
+    return qkov.induction_scores(model, seed=seed)
 
 
-@command("bigrams")
-def bigrams(
+@command("offsets")
+def offsets(model: "qkov.Model", seed: Seed = 0) -> "Result":
+    """Predict from weights how far back each head looks."""
+    return qkov.offset_preferences(model, seed=seed)
+
+
+@command("frequencies")
+def frequencies(
+    model: "qkov.Model", head: HeadArgument, offset: Offsets = "0", seed: Seed = 0
+) -> "Result":
+    """Split a rotary head's QK circuit by frequency."""
+    return qkov.qk_by_frequency(model, head, offset=offset_of(offset), seed=seed)
+
+
+@command("overlaps")
+def overlaps(
     model: "qkov.Model",
-    text: Tokens = None,
-    k: K = 10,
-    corpus: CorpusOption = None,
-    field: Field = "text",
-    all_tokens: AllTokens = False,
+    kind: Annotated[str, Option(help="The later head's matrix: Q, K, V or O.")] = "K",
 ) -> "Result":
-    """List what the direct path predicts after a token."""
-    frequencies = qkov.token_frequencies(model, corpus_of(corpus, field), keep_all=all_tokens)
-    return qkov.bigrams(model, text, k=k, corpus=frequencies)
-
-
-@command("circuit")
-def circuit(
-    model: "qkov.Model",
-    head: HeadArgument,
-    text: Tokens = None,
-    kind: Annotated[str, Option(help="OV or QK.")] = "OV",
-    k: K = 10,
-    smallest: Annotated[bool, Option("--smallest", help="List the most negative.")] = False,
-    offset: Offset = 0,
-) -> "Result":
-    """List the largest entries in rows of a head's full OV or QK circuit."""
+    """Measure how far the subspaces that heads write to and read from overlap."""
     which: Any = kind.upper()
-    return qkov.circuit_rows(model, head, which, text, k=k, offset=offset, largest=not smallest)
+    return qkov.subspace_overlaps(model, which)
 
 
-@command("skip-trigrams")
-def skip_trigrams(
-    model: "qkov.Model",
-    head: HeadArgument,
-    sources: Sources = None,
-    n_sources: Annotated[int, Option(min=1, help="Source tokens to list.")] = 20,
-    k: K = 10,
-    offset: Offset = 0,
-    corpus: CorpusOption = None,
-    field: Field = "text",
-    vocab_limit: VocabLimit = None,
-    all_tokens: AllTokens = False,
-) -> "Result":
-    """List a head's strongest [source] ... [destination] -> [out] patterns."""
-    return qkov.skip_trigrams(
-        model,
-        model.head(head),
-        sources,
-        n_sources=n_sources,
-        k=k,
-        offset=offset,
-        corpus=qkov.token_frequencies(model, corpus_of(corpus, field), keep_all=all_tokens),
-        vocab_limit=vocab_limit,
-    )
+@command("embeddings")
+def embeddings(model: "qkov.Model") -> "Result":
+    """Give the spectra of the embedding and the unembedding, and what they share."""
+    return qkov.embedding_spectra(model)
 
 
-@command("bugs")
-def bugs(
-    model: "qkov.Model",
-    head: HeadArgument,
-    corpus: Annotated[list[Path], Option(help="A file or folder of text. Repeatable.")],
-    field: Field = "text",
-    sources: Sources = None,
-    window: Annotated[int, Option(min=1, help="How far back a source may be.")] = 50,
-    min_count: Annotated[int, Option(min=1, help="Sightings of source ... destination.")] = 1,
-    offset: Offset = 0,
-) -> "Result":
-    """List skip-trigrams that a head promotes and a corpus does not bear out."""
-    texts = qkov.Corpus(*corpus, field=field)
-    return qkov.skip_trigram_bugs(
-        model, head, texts, sources, window=window, min_count=min_count, offset=offset
-    )
+@command("erasers")
+def erasers(model: "qkov.Model", seed: Seed = 0) -> "Result":
+    """List heads and neurons that erase what they read."""
+    return qkov.erasers(model, seed=seed)
 
 
 @command("virtual-weights")

@@ -113,7 +113,7 @@ class LowRank:
 
     def row_space(self) -> Float[Tensor, "*batch inner column"]:
         """A short matrix S with ‖S X‖ = ‖self X‖ for every X: S = R right, RᵀR = leftᵀ left."""
-        return _gram_root(self.left) @ self.right
+        return gram_root(self.left) @ self.right
 
     def diagonal(self) -> Float[Tensor, "*batch n"]:
         n = min(self.shape[-2:])
@@ -167,7 +167,7 @@ class LowRank:
             raise InputError(f"{what} needs a square matrix, got shape {list(self.shape)}.")
 
 
-def _gram_root(x: Float[Tensor, "*batch row inner"]) -> Float[Tensor, "*batch inner inner"]:
+def gram_root(x: Float[Tensor, "*batch row inner"]) -> Float[Tensor, "*batch inner inner"]:
     """R with RᵀR = xᵀx. The Gram matrix squares the condition number, hence float64."""
     wide = x.double()
     gram = wide.mT @ wide
@@ -177,6 +177,15 @@ def _gram_root(x: Float[Tensor, "*batch row inner"]) -> Float[Tensor, "*batch in
         values, vectors = torch.linalg.eigh(gram[singular])
         root[singular] = values.clamp(min=0).sqrt()[..., None] * vectors.mT
     return root.to(x.dtype)
+
+
+def orthonormal_rows(x: Float[Tensor, "*batch row column"]) -> Float[Tensor, "*batch row column"]:
+    """A basis of the row space, filled up with rows of zeros where the rank falls short."""
+    wide = x.double()
+    squares, vectors = torch.linalg.eigh(wide @ wide.mT)
+    is_real = squares > 1e-10 * squares[..., -1:]
+    basis: Tensor = (vectors * squares.rsqrt().where(is_real, 0)[..., None, :]).mT @ wide
+    return basis.to(x.dtype)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -15,5 +15,10 @@ def positivity(eigenvalues: Complex[Tensor, "*batch n"]) -> Float[Tensor, "*batc
     return ratio(eigenvalues.real.sum(-1), eigenvalues.abs().sum(-1))
 
 
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """cap · tanh(x / cap), if there is a cap."""
+    return x if cap is None else cap * (x / cap).tanh()
+
+
 def centre(x: Tensor, dim: int = -1) -> Tensor:
     return x - x.mean(dim, keepdim=True)

@@ -17,6 +17,10 @@ class Files(ABC):
     def find(self, file: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
 
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Of the files at the top level."""
+
     def read_json(self, file: str) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:
             return None
@@ -52,6 +56,9 @@ class _Folder(Files):
     def find(self, file: str) -> Path | None:
         return path if (path := self._path / file).is_file() else None
 
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self._path.iterdir() if path.is_file())
+
 
 class _Hub(Files):
     """Downloads each file when it is first asked for, all from the commit of the first."""
@@ -77,6 +84,14 @@ class _Hub(Files):
         if not self._is_pinned:
             self._revision, self._is_pinned = path.parent.name, True
         return path
+
+    def names(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        try:
+            return [n for n in list_repo_files(self.name, revision=self._revision) if "/" not in n]
+        except Exception as error:
+            raise LoadError(self._explain(error)) from error
 
     def _explain(self, error: Exception) -> str:
         from huggingface_hub import errors

@@ -9,16 +9,42 @@ import torch
 from torch import Tensor
 
 from qkov.errors import InputError, LoadError, UnsupportedError
-from qkov.loading import checkpoint, gpt2, gpt_neox, llama
+from qkov.loading import checkpoint
+from qkov.loading.families import (
+    gemma,
+    gemma_with_vision,
+    gpt2,
+    gpt_neo,
+    gpt_neox,
+    llama,
+    mistral,
+    olmo2,
+    phi3,
+    qwen,
+    transformer_lens,
+)
 from qkov.loading.files import Files, locate
 from qkov.loading.settings import Settings
-from qkov.loading.tensors import Tensors, read_tensors
+from qkov.loading.tensors import Tensors, read_state_dict, read_tensors
 from qkov.loading.tokenizer import read_vocabulary
 from qkov.model.config import Config
 from qkov.model.model import Model
 from qkov.model.weights import Stored, Weights
 
-FAMILIES = {"gpt2": gpt2, "gpt_neox": gpt_neox, "llama": llama}
+FAMILIES = {
+    "gemma2": gemma,
+    "gemma3": gemma_with_vision,
+    "gemma3_text": gemma,
+    "gpt2": gpt2,
+    "gpt_neo": gpt_neo,
+    "gpt_neox": gpt_neox,
+    "llama": llama,
+    "mistral": mistral,
+    "olmo2": olmo2,
+    "phi3": phi3,
+    "qwen2": qwen,
+    "qwen3": qwen,
+}
 
 
 def load(
@@ -29,14 +55,14 @@ def load(
     dtype: str | torch.dtype = torch.float32,
     tokenizer: Any = None,
 ) -> Model:
-    """Open a hub id, a folder or a `transformers` model. Weights are read as they are needed.
+    """Open a hub id, a folder or a model in memory. Weights are read as they are needed.
 
     `dtype`, float32 or float64, is the precision of the arithmetic, whatever the checkpoint's.
     `device` is the CPU, or for a model in memory the device that it is on. `tokenizer` is a hub
     id, a folder or a tokenizer object, to use in place of the model's own.
     """
     working_dtype = _working_dtype(dtype)
-    own_files: Files | None
+    own_tokenizer: Any
     if isinstance(source, str | os.PathLike):
         if checkpoint.is_checkpoint(source):
             if tokenizer is not None:
@@ -50,8 +76,13 @@ def load(
         settings = _read_settings(files)
         config = _read_config(settings)  # refuse a model before its weights download
         place = usable_device(device or "cpu")
-        weights = Weights(_convert(config, settings, read_tensors(files)), working_dtype, place)
-        name, own_files = files.name, files
+        read = read_state_dict if _family(settings) is transformer_lens else read_tensors
+        weights = Weights(_convert(config, settings, read(files)), working_dtype, place)
+        name, own_tokenizer = files.name, files
+        if tokenizer is None and "tokenizer_name" in settings.values:
+            own_tokenizer = _with_tokenizer(source, revision) or _with_tokenizer(
+                settings.get("tokenizer_name", "")
+            )
     else:
         settings, state = _open_in_memory(source, revision)
         config = _read_config(settings)
@@ -59,9 +90,11 @@ def load(
         place = usable_device(device or stored.embedding.W_E.device)
         weights = Weights(stored, working_dtype, place, keep=False, check=_watch(state))
         name = getattr(source, "name_or_path", "")
-        own_files = _origin(name) if name and tokenizer is None else None
+        own_tokenizer = getattr(source, "tokenizer", None)
+        if name and tokenizer is None:
+            own_tokenizer = _with_tokenizer(name)
     vocabulary = read_vocabulary(
-        own_files if tokenizer is None else tokenizer,
+        own_tokenizer if tokenizer is None else tokenizer,
         settings,
         config.d_vocab,
         is_required=tokenizer is not None,
@@ -79,19 +112,20 @@ def _read_settings(files: Files) -> Settings:
 
 
 def _family(settings: Settings) -> ModuleType:
+    if transformer_lens.describes(settings.values):
+        return transformer_lens
     model_type = settings.get("model_type", "")
     if model_type not in FAMILIES:
         raise UnsupportedError(
             f"qkov does not implement the config's model_type={model_type!r}. "
-            f"It reads these families: {', '.join(FAMILIES)}."
+            f"It reads these families: {', '.join(FAMILIES)}, and TransformerLens's own."
         )
     return FAMILIES[model_type]
 
 
 def _read_config(settings: Settings) -> Config:
-    family = _family(settings)
+    config: Config = _family(settings).read_config(settings)
     settings.refuse_other_maths()
-    config: Config = family.read_config(settings)
     return config
 
 
@@ -104,23 +138,24 @@ def _convert(config: Config, settings: Settings, named: dict[str, Tensor]) -> St
 
 
 def _open_in_memory(source: Any, revision: str | None) -> tuple[Settings, dict[str, Tensor]]:
-    if not hasattr(getattr(source, "config", None), "to_dict"):
+    config: Any = getattr(source, "cfg", None) or getattr(source, "config", None)
+    if not hasattr(config, "to_dict"):
         raise LoadError(
-            f"Expected a hub id, a folder or a transformers model, got {type(source).__name__}."
+            f"Expected a hub id, a folder or a model in memory, got {type(source).__name__}."
         )
     if revision is not None:
         raise LoadError("A revision applies to a hub id, not to a model in memory.")
     state = source.state_dict()
     if any(tensor.is_meta for tensor in state.values()):
         raise LoadError("Some of this model's weights are not in memory. Load its folder instead.")
-    return Settings(source.config.to_dict()), state
+    return Settings(config.to_dict()), state
 
 
-def _origin(name: str) -> Files | None:
-    """Where a model in memory came from, if that is still there. It can do without a tokenizer."""
+def _with_tokenizer(source: str | os.PathLike[str], revision: str | None = None) -> Files | None:
+    """The place, if it is still there and has a tokenizer. A model can do without one."""
     try:
-        files = locate(name)
-        return files if files.find("config.json") else None
+        files = locate(source, revision)
+        return files if files.find("tokenizer.json") else None
     except LoadError:
         return None
 

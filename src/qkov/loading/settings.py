@@ -1,15 +1,9 @@
 """A Hugging Face config, read with types checked and unknown maths refused."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
-from jaxtyping import Float
-from torch import Tensor
-
 from qkov.errors import LoadError, UnsupportedError
-from qkov.model.rotary import geometric_frequencies
 
 T = TypeVar("T", bool, int, float, str)
 
@@ -22,8 +16,8 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-# Keys that change the maths of any family when they are set.
-_MUST_BE_UNSET = (
+# Keys that change the maths when they are set. A family that implements one reads it.
+_CHANGE_THE_MATHS = (
     "add_cross_attention",
     "attn_logit_softcapping",
     "auto_map",
@@ -34,41 +28,60 @@ _MUST_BE_UNSET = (
     "quantization_config",
     "rope_interleaved",
     "sliding_window",
+    "use_bidirectional_attention",
 )
-_ROTARY_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-}
+_MAY_BE_ZERO = ("n_layer", "n_layers", "num_layers", "num_hidden_layers", "max_window_layers")
 
 
 class Settings:
     def __init__(self, values: Mapping[str, Any]) -> None:
+        self._given = set(values)
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.unread = set(self.values)
+
+    def assume(self, **defaults: Any) -> None:
+        """A family's own values for keys that are left out. A key that is null stays so."""
+        self.values |= {key: value for key, value in defaults.items() if not self.mentions(key)}
+
+    def mentions(self, key: str) -> bool:
+        return key in self._given
 
     def get(self, key: str, default: T) -> T:
         """The value, which must be of the default's type and, if a number, positive."""
-        value = self.values.get(key, default)
-        if isinstance(default, float) and type(value) is int:
-            value = float(value)
-        if type(value) is not type(default):
-            raise LoadError(f"The config's {key} must be {type(default).__name__}, got {value!r}.")
-        may_be_zero = key in ("n_layer", "num_hidden_layers") or isinstance(value, bool)
-        if isinstance(value, int | float) and not (value > 0 or (value == 0 and may_be_zero)):
-            raise LoadError(f"The config's {key} must be positive, got {value!r}.")
-        return value
+        self.skip(key)
+        return _checked(key, self.values.get(key, default), type(default))
 
-    def refuse_other_maths(self) -> None:
-        for key in _MUST_BE_UNSET:
-            if self.values.get(key):
-                raise self._unsupported(key)
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        return self.get(key, kind()) if key in self.values else None
+
+    def items(self, key: str, length: int, kind: type[T]) -> list[T]:
+        self.skip(key)
+        items = self.values.get(key)
+        if not isinstance(items, list | tuple) or len(items) != length:
+            raise LoadError(f"The config's {key} must be a list of {length}, got {items!r:.80}.")
+        return [_checked(key, item, kind) for item in items]
+
+    def section(self, key: str) -> dict[str, Any]:
+        section = self.values.get(key, {})
+        if not isinstance(section, dict):
+            raise LoadError(f"The config's {key} must be an object, got {section!r:.80}.")
+        return section
+
+    def skip(self, *keys: str) -> None:
+        self.unread -= set(keys)
+
+    def refuse_other_maths(self, *keys: str) -> None:
+        """After a family has read all that it implements."""
+        for key in keys or _CHANGE_THE_MATHS:
+            if key in self.unread and self.values[key]:
+                raise self.unsupported(key)
         if self.values.get("is_causal") is False:
-            raise self._unsupported("is_causal")
+            raise self.unsupported("is_causal")
 
     def activation(self, key: str, default: str) -> str:
         name = self.get(key, default)
         if name not in _ACTIVATIONS:
-            raise self._unsupported(key, f"It implements {', '.join(_ACTIVATIONS)}.")
+            raise self.unsupported(key, f"It implements {', '.join(_ACTIVATIONS)}.")
         return _ACTIVATIONS[name]
 
     def head_size(self, d_model: int, n_heads: int) -> int:
@@ -76,55 +89,19 @@ class Settings:
             raise LoadError(f"The config's width {d_model} does not split into {n_heads} heads.")
         return d_model // n_heads
 
-    def rotary(self, base_key: str, share_key: str, default_share: float) -> "Rotary":
-        """The rotary settings, from the one dictionary of new configs or the keys of old ones."""
-        given = self.values.get("rope_scaling") or self.values.get("rope_parameters") or {}
-        if not isinstance(given, dict):
-            raise LoadError(f"The config's rotary settings must be an object, got {given!r}.")
-        older = {
-            "rope_theta": self.values.get(base_key),
-            "partial_rotary_factor": self.get(share_key, default_share),
-            "rope_type": given.get("type"),
-        }
-        return Rotary(older | given)
-
-    def _unsupported(self, key: str, cure: str = "") -> UnsupportedError:
-        value = f"{self.values[key]!r:.80}"
+    def unsupported(self, key: str, cure: str = "") -> UnsupportedError:
+        value = f"{self.values.get(key)!r:.80}"
         return UnsupportedError(
             f"qkov does not implement the config's {key}={value}. {cure}".strip()
         )
 
 
-class Rotary(Settings):
-    @property
-    def share(self) -> float:
-        """The part of each head that rotates."""
-        return self.get("partial_rotary_factor", 1.0)
-
-    def frequencies(self, d_head: int, n_ctx: int) -> tuple[float, ...]:
-        kind = self.get("rope_type", "default")
-        if kind not in _ROTARY_KEYS:
-            raise self._unsupported("rope_type", f"It implements {', '.join(_ROTARY_KEYS)}.")
-        known = _ROTARY_KEYS[kind] | {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-        if unknown := sorted(self.values.keys() - known):
-            raise self._unsupported(unknown[0], f"The rotary type {kind!r} has no such setting.")
-        needed = _ROTARY_KEYS[kind] - {"original_max_position_embeddings"}
-        if missing := sorted(needed - self.values.keys()):
-            raise LoadError(f"The config's rotary type {kind!r} needs {', '.join(missing)}.")
-        n_rotated = int(d_head * self.share)
-        if n_rotated % 2 or n_rotated > d_head:
-            raise self._unsupported("partial_rotary_factor", f"It rotates {n_rotated} of {d_head}.")
-
-        plain = geometric_frequencies(n_rotated, self.get("rope_theta", 10_000.0))
-        slowed = plain / self.get("factor", 1.0)
-        if kind == "llama3":
-            slowed = torch.lerp(slowed, plain, self._llama3_unscaled_share(plain, n_ctx))
-        return tuple(slowed.tolist())
-
-    def _llama3_unscaled_share(
-        self, frequencies: Float[Tensor, " pair"], n_ctx: int
-    ) -> Float[Tensor, " pair"]:
-        """1 for pairs that turn often in the original context, ramping to 0 for slow ones."""
-        turns = self.get("original_max_position_embeddings", n_ctx) * frequencies / (2 * math.pi)
-        few, many = self.get("low_freq_factor", 1.0), self.get("high_freq_factor", 1.0)
-        return ((turns - few) / (many - few)).clamp(0, 1)
+def _checked(key: str, value: Any, kind: type[T]) -> T:
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind:
+        raise LoadError(f"The config's {key} must be {kind.__name__}, got {value!r}.")
+    may_be_zero = key in _MAY_BE_ZERO or isinstance(value, bool)
+    if isinstance(value, int | float) and not (value > 0 or (value == 0 and may_be_zero)):
+        raise LoadError(f"The config's {key} must be positive, got {value!r}.")
+    return value

@@ -17,18 +17,15 @@ from qkov.model.config import Config
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Constants that some versions of transformers save beside the weights.
-_BUFFERS = re.compile(r".*\.((attn|attention)\.(bias|masked_bias)|rotary_emb\.\w*inv_freq)")
+_BUFFERS = r".*\.((attn|attention)\.(bias|masked_bias)|rotary_emb\.\w*inv_freq)"
 
 
 class Tensors:
     """Hands each tensor to a converter once, checked against the shape that the config implies."""
 
     def __init__(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
-        self._unread = {
-            name.removeprefix(prefix): tensor
-            for name, tensor in tensors.items()
-            if not _BUFFERS.fullmatch(name)
-        }
+        self._unread = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        self.drop(_BUFFERS)
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -57,6 +54,50 @@ class Tensors:
             "norm_bias": self.take_if(config.norm == "layer", f"{name}.bias", config.d_model),
         }
 
+    def projections(self, name: str, config: Config, biased: str, out: str = "o") -> dict[str, Any]:
+        """The matrices of an `Attention`, from four linear layers. `name` has a {} for the letter.
+
+        `biased` names those that have a bias, out of "qkvo".
+        """
+        d, d_head, found = config.d_model, config.d_head, dict[str, Any]()
+        for side, n in {
+            "q": config.n_heads,
+            "k": config.n_kv_heads,
+            "v": config.n_kv_heads,
+        }.items():
+            weight = self.take(f"{name.format(side)}.weight", n * d_head, d)
+            bias = self.take_if(side in biased, f"{name.format(side)}.bias", n * d_head)
+            found[f"W_{side.upper()}"] = weight.view(n, d_head, d).mT
+            found[f"b_{side.upper()}"] = None if bias is None else bias.view(n, d_head)
+        W_O = self.take(f"{name.format(out)}.weight", d, config.n_heads * d_head)
+        b_O = self.take_if("o" in biased, f"{name.format(out)}.bias", d)
+        return found | {"W_O": W_O.T.view(config.n_heads, d_head, d), "b_O": b_O}
+
+    def two_layers(self, first: str, second: str, config: Config) -> dict[str, Any]:
+        """The matrices of an `MLP` with biases and no gate, from two linear layers."""
+        return {
+            "W_in": self.take(f"{first}.weight", config.d_mlp, config.d_model).T,
+            "b_in": self.take(f"{first}.bias", config.d_mlp),
+            "W_out": self.take(f"{second}.weight", config.d_model, config.d_mlp).T,
+            "b_out": self.take(f"{second}.bias", config.d_model),
+        }
+
+    def split(self, name: str, whole: str, width: int, **n_rows: int) -> None:
+        """Replace a fused matrix by its parts. `name` has a {} for the name of either."""
+        fused = self.take(name.format(whole), sum(n_rows.values()), width)
+        self._unread |= zip(map(name.format, n_rows), fused.split([*n_rows.values()]), strict=True)
+
+    def add_one_to(self, suffix: str) -> None:
+        """In float64, which loses no digit of any stored type."""
+        chosen = {name: t for name, t in self._unread.items() if name.endswith(suffix)}
+        self._unread |= {name: tensor.double() + 1 for name, tensor in chosen.items()}
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        self._unread = {re.sub(pattern, replacement, n): t for n, t in self._unread.items()}
+
+    def drop(self, pattern: str) -> None:
+        self._unread = {n: t for n, t in self._unread.items() if not re.fullmatch(pattern, n)}
+
     def unembedding(self, W_E: Tensor, is_tied: bool, name: str = "lm_head.weight") -> Tensor:
         """W_U, which a checkpoint with tied embeddings may leave out."""
         return (W_E if is_tied and name not in self else self.take(name, *W_E.shape)).T
@@ -80,6 +121,20 @@ def read_tensors(files: Files) -> dict[str, Tensor]:
         f"{files.name} has no weights file: found neither {' nor '.join(_FILE_NAMES)}, "
         "nor an index of shards. Download or save the model again."
     )
+
+
+def read_state_dict(files: Files) -> dict[str, Tensor]:
+    """TransformerLens has no fixed name for its file, but the public ones end in final.pth."""
+    if path := files.find("model_final.pth"):
+        return read_file(path)
+    saved = [name for name in files.names() if name.endswith((".pt", ".pth", ".safetensors"))]
+    saved = [name for name in saved if name.endswith("final.pth")] or saved
+    if len(saved) != 1 or (path := files.find(saved[0])) is None:
+        raise LoadError(
+            f"{files.name} must hold one .pt, .pth or .safetensors file beside its config, or one "
+            f"named model_final.pth; it holds {', '.join(saved) or 'none':.200}."
+        )
+    return read_file(path)
 
 
 def _shards(files: Files, name: str) -> list[Path]:

@@ -10,8 +10,8 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch import Tensor
 
 from qkov.errors import InputError, check_choice
-from qkov.model.config import Config, NormKind, Positions
-from qkov.model.rotary import geometric_frequencies
+from qkov.model.config import Config, NormKind, Positions, Scoring
+from qkov.model.rotary import Rotary, geometric_frequencies
 from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding, Weights
 from qkov.text.vocabulary import Vocabulary
 
@@ -74,6 +74,7 @@ def assemble(
         raise InputError("W_pos goes with learned or shortformer positions, and they need it.")
     n_layers, d_head = sizes.get("layer", 0), sizes.get("d_head", 1)
     frequencies = geometric_frequencies(d_head // 2 * 2, rotary_base).tolist()
+    rotary = Rotary(tuple(frequencies) if positions == "rotary" else ())
     config = Config(
         n_layers=n_layers,
         n_heads=sizes.get("head", 1),
@@ -83,9 +84,8 @@ def assemble(
         d_mlp=sizes.get("d_mlp", 0),
         d_vocab=sizes["vocab"],
         n_ctx=n_ctx or sizes.get("ctx", 1024),
-        score_scales=(d_head**-0.5 if scale is None else float(scale),) * n_layers,
+        scoring=(Scoring(d_head**-0.5 if scale is None else float(scale), rotary),) * n_layers,
         positions=positions,
-        rotary_frequencies=tuple(frequencies) if positions == "rotary" else (),
         norm=norm,
         norm_eps=norm_eps,
         activation=activation,

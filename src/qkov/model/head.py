@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -14,7 +16,9 @@ from qkov.errors import InputError, whole_number
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
 from qkov.model.config import Config
-from qkov.model.folding import FoldedAttention, FoldedUnembedding
+from qkov.model.embedding import EmbeddingKind, TokenVectors
+from qkov.model.folding import FoldedAttention, FoldedUnembedding, Side, normalised
+from qkov.model.offsets import Offset
 from qkov.model.weights import Weights
 
 _SPELLINGS = re.compile(r"(-?\d{1,9})\.(-?\d{1,9})|L(\d{1,9})H(\d{1,9})", re.IGNORECASE)
@@ -38,7 +42,7 @@ class Head:
     @property
     def scale(self) -> float:
         """The factor on q·k, which the QK circuits leave out."""
-        return self.config.score_scales[self.layer]
+        return self.config.scoring[self.layer].scale
 
     @property
     def W_Q(self) -> Float[Tensor, "d_model d_head"]:
@@ -56,33 +60,53 @@ class Head:
     def W_O(self) -> Float[Tensor, "d_head d_model"]:
         return self._folded().W_O[self.index].clone()
 
-    def qk(self, offset: int = 0) -> LowRank:
-        """W_Q R(offset) W_Kᵀ, [query d_model, key d_model]. R is the identity unless rotary."""
-        return LowRank(self._folded().W_Q_at(offset)[self.index].clone(), self.W_K.T)
+    def qk(self, offset: Offset = 0) -> LowRank:
+        """W_Q R(offset) W_Kᵀ, [query d_model, key d_model]. R is the identity unless rotary.
+
+        A range of offsets gives the mean over them.
+        """
+        return LowRank(self._folded().turned(self.W_Q, offset), self.W_K.T)
 
     def ov(self) -> LowRank:
         """W_V W_O, [read d_model, written d_model]."""
         return LowRank(self.W_V, self.W_O)
 
-    def full_qk(self, offset: int = 0) -> LowRank:
-        """W_E W_QK W_Eᵀ, [query token, key token]."""
+    def full_qk(self, offset: Offset = 0, *, embedding: EmbeddingKind = "raw") -> LowRank:
+        """W_E W_QK W_Eᵀ, [query token, key token].
+
+        Under a QK-norm, each embedding is normalised and each token divided by its own scale.
+        """
+        vectors = self.token_vectors(embedding)
         qk = self.qk(offset)
-        return LowRank(self._embed(qk.left), self._embed(qk.right.T).T)
+        return LowRank(
+            self._compared("Q", qk.left, vectors), self._compared("K", qk.right.T, vectors).T
+        )
 
-    def full_ov(self) -> LowRank:
+    def full_ov(self, *, embedding: EmbeddingKind = "raw") -> LowRank:
         """W_E W_OV W_U, [source token, output token]."""
-        return self.between_tokens(self.ov())
+        return self.between_tokens(self.ov(), embedding)
 
-    def between_tokens(self, ov: LowRank) -> LowRank:
-        """W_E ov W_U, for an OV circuit of this model."""
-        unembedding = FoldedUnembedding(self.weights.unembedding(), self.config)
-        return LowRank(self._embed(ov.left), unembedding.read(ov.right))
+    # The rest serves the analyses.
 
-    def _embed(self, reader: Float[Tensor, "d_model d_head"]) -> Float[Tensor, "vocab d_head"]:
-        return linear(self.weights.embedding().W_E, reader)  # a folded reader does the centring
+    def token_vectors(self, embedding: EmbeddingKind) -> TokenVectors:
+        return TokenVectors.of(self.config, self.weights, embedding, self.layer)
+
+    def between_tokens(self, ov: LowRank, embedding: EmbeddingKind) -> LowRank:
+        """W_E ov W_U, for an OV circuit that starts with this head."""
+        unembedding = FoldedUnembedding(self.weights, self.config)
+        return LowRank(self.token_vectors(embedding).times(ov.left), unembedding.read(ov.right))
+
+    def _compared(
+        self, side: Side, weight: Float[Tensor, "d_model d_head"], vectors: TokenVectors
+    ) -> Float[Tensor, "vocab d_head"]:
+        if self.config.qk_norm == "none":
+            return vectors.times(weight)
+        scales = partial(self._folded().own_scales, side)
+        blocks = (normalised(x, self.config) for _, x in vectors.blocks())
+        return torch.cat([linear(x, weight) / scales(x)[self.index] for x in blocks])
 
     def _folded(self) -> FoldedAttention:
-        return FoldedAttention(self.weights.attention(self.layer), self.config)
+        return FoldedAttention(self.weights, self.config, self.layer)
 
 
 HeadLike = Head | str | Sequence[int]

@@ -13,17 +13,21 @@ from qkov.model.config import Config
 SITES = {
     "resid": "batch pos d_model",  # entering the layer; layer n_layers is the final stream
     "attn_scale": "batch pos 1",  # what the norm divides by
-    "q": "batch head pos d_head",  # before any rotation
+    "q_scale": "batch head pos 1",  # what a QK-norm divides by, and 1 where there is none
+    "q": "batch head pos d_head",  # after any QK-norm, before any rotation
+    "k_scale": "batch head pos 1",
     "k": "batch head pos d_head",  # one for each query head, also where heads share them
     "v": "batch head pos d_head",
-    "scores": "batch head query key",  # scaled, and −∞ for later keys
+    "scores": "batch head query key",  # scaled and capped, and −∞ for keys out of sight
     "pattern": "batch head query key",
     "z": "batch head pos d_head",
-    "head_out": "batch head pos d_model",
+    "head_out": "batch head pos d_model",  # before any norm after the sublayer
+    "attn_out_scale": "batch pos 1",  # what such a norm divides by, and 1 where there is none
     "attn_out": "batch pos d_model",
     "mlp_scale": "batch pos 1",
     "mlp_pre": "batch pos d_mlp",  # the input of the activation function
     "mlp_post": "batch pos d_mlp",
+    "mlp_out_scale": "batch pos 1",
     "mlp_out": "batch pos d_model",
     "final_scale": "batch pos 1",  # at layer n_layers
 }

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qkov.errors import InputError
 from qkov.linalg.products import linear
+from qkov.linalg.scores import soft_cap
 from qkov.model.forward import Forward
 from qkov.text.batch import Batch
 
@@ -18,14 +19,16 @@ def token_losses(
 ) -> Float[Tensor, "*batch token"]:
     """−log softmax(final W_U + b_U)[target], from the normalised final stream."""
     weights = forward.weights.unembedding()
-    W_U, b_U = weights.W_U, weights.b_U
+    W_U, b_U, cap = weights.W_U, weights.b_U, forward.config.logit_cap
     b_U = W_U.new_zeros(W_U.shape[1]) if b_U is None else b_U
     blocks = list(zip(W_U.split(_VOCAB_BLOCK, dim=1), b_U.split(_VOCAB_BLOCK), strict=True))
     log_totals = [
-        torch.stack([linear(rows, W, b).logsumexp(1) for W, b in blocks]).logsumexp(0)
+        torch.stack([soft_cap(linear(rows, W, b), cap).logsumexp(1) for W, b in blocks]).logsumexp(
+            0
+        )
         for rows in final.flatten(0, -2).split(_TOKEN_BLOCK)
     ]
-    target_logits = (final * W_U.T[targets]).sum(-1) + b_U[targets]
+    target_logits = soft_cap((final * W_U.T[targets]).sum(-1) + b_U[targets], cap)
     return torch.cat(log_totals).view(final.shape[:-1]) - target_logits
 
 

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from qkov.errors import InputError, check_index, whole_number
 from qkov.model.config import Config
+from qkov.model.embedding import EmbeddingKind, TokenVectors
 from qkov.model.folding import FoldedAttention, FoldedUnembedding, fold_writer
 from qkov.model.forward import Forward
 from qkov.model.handmade import assemble
 from qkov.model.head import Head, HeadLike, parse_head
 from qkov.model.hooks import Hooks
+from qkov.model.offsets import Offset
 from qkov.model.run import Address, Edit, Run
 from qkov.model.weights import Weights
 from qkov.text.batch import Batch, Text, Texts, grouped, whole_rows, window_rows
@@ -69,7 +71,8 @@ class Model:
         An edit is a number, a tensor, or a function of the activation. What is kept is the value
         after any edit. `qkov.SITES` lists the sites and their axes.
         """
-        return Run(self.forward(), self.batch(text, bos=bos), keep or (), edit or {})
+        batch = self.batch(text, bos=bos)
+        return Run(self.forward(lengths=batch.lengths), batch, keep or (), edit or {})
 
     def tokenize(self, text: Text, *, bos: bool = True) -> Int[Tensor, "batch pos"]:
         """Text gets exactly one start token, unless `bos=False`. Ids are used as given.
@@ -131,16 +134,25 @@ class Model:
         return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
 
     def embeddings(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "token d_model"]:
-        return fold_writer(self.weights.embedding().W_E[ids], self.config)
+        return fold_writer(self.forward().embed_tokens(ids), self.config)
+
+    def token_vectors(self, embedding: EmbeddingKind, layer: int) -> TokenVectors:
+        return TokenVectors.of(self.config, self.weights, embedding, layer)
+
+    def embedding_used(self, embedding: EmbeddingKind) -> str:
+        """For a result on every head: "raw", "effective", or "auto" where that means both."""
+        return "raw" if self.token_vectors(embedding, 1).kind == "raw" else embedding
 
     def attention(self, layer: int) -> FoldedAttention:
-        return FoldedAttention(self.weights.attention(layer), self.config)
+        return FoldedAttention(self.weights, self.config, layer)
 
     def unembedding(self) -> FoldedUnembedding:
-        return FoldedUnembedding(self.weights.unembedding(), self.config)
+        return FoldedUnembedding(self.weights, self.config)
 
-    def forward(self, hooks: Hooks | None = None, first_position: int = 0) -> Forward:
-        return Forward(self.config, self.weights, hooks or Hooks(), first_position)
+    def forward(
+        self, hooks: Hooks | None = None, first_position: int = 0, lengths: Tensor | None = None
+    ) -> Forward:
+        return Forward(self.config, self.weights, hooks or Hooks(), first_position, lengths)
 
     def batch(self, text: Text, *, bos: bool = True) -> Batch:
         return self._pad(list(whole_rows(text, self.vocabulary, self.config.n_ctx, bos)))
@@ -154,7 +166,7 @@ class Model:
             rows = window_rows(text, self.vocabulary, self.window, bos)
         else:
             rows = whole_rows(text, self.vocabulary, self.config.n_ctx, bos)
-        return map(self._pad, grouped(rows, BATCH_TOKENS))
+        return map(self._pad, grouped(rows, BATCH_TOKENS, self.config.longest_short_text))
 
     def one_text(self, text: Text, *, bos: bool = True) -> Int[Tensor, " pos"]:
         ids = self.tokenize(text, bos=bos)
@@ -163,9 +175,15 @@ class Model:
         return ids[0]
 
     def key_notes(self, layer: int) -> list[str]:
-        if self.weights.stored.attention[layer].smear is None:
-            return []
-        return ["Keys are smeared: a key token's score is shared with the position after it."]
+        """What a table of a layer's QK circuits must say."""
+        notes = []
+        if self.weights.stored.attention[layer].smear is not None:
+            notes += ["Keys are smeared: a key token's score is shared with the position after it."]
+        if self.config.qk_norm != "none":
+            notes += ["Under the QK-norm, each normalised token is divided by its own scale."]
+        if cap := self.config.scoring[layer].cap:
+            notes += [f"Scores are those before the soft cap of {cap:g}."]
+        return notes
 
     def position(self, name: str, position: int, ids: Int[Tensor, " pos"]) -> int:
         try:
@@ -173,9 +191,13 @@ class Model:
         except InputError as error:
             raise InputError(f"{error} The tokens are {self.vocabulary.spell(ids)}.") from None
 
-    def rotary_offset(self, offset: int) -> int | None:
+    def rotary_offset(self, offset: Offset) -> Offset | None:
         """The offset that a QK result holds at, or None if it holds at all of them."""
-        return offset if self.config.positions == "rotary" else None
+        if self.config.positions != "rotary":
+            return None
+        if isinstance(offset, range):
+            return range(offset.start, min(offset.stop, self.config.n_ctx), offset.step)
+        return int(offset)
 
     def _pad(self, rows: list[Tensor]) -> Batch:
         return Batch.of(rows, self.vocabulary.resting_id, self.device)

@@ -1,5 +1,7 @@
 """Rotary positions."""
 
+from dataclasses import dataclass
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -10,19 +12,58 @@ def geometric_frequencies(n_rotated: int, base: float) -> Float[Tensor, " pair"]
     return 1.0 / base ** (torch.arange(0, n_rotated, 2, dtype=torch.float32) / n_rotated)
 
 
-def rotate(
-    x: Float[Tensor, "*batch pos d_head"],
-    positions: Int[Tensor, " #pos"],
-    frequencies: tuple[float, ...],
-) -> Float[Tensor, "*batch pos d_head"]:
-    """Turn coordinates (i, i + n) by position · frequency i, for each of the n frequencies.
+@dataclass(frozen=True)
+class Rotary:
+    """Turns coordinates (i, i + n) by position · frequency i, for each of n frequencies.
 
-    rotate(q, i) · rotate(k, j) = rotate(q, i − j) · k, so a score depends on the offset alone.
+    turn(q, i) · turn(k, j) = q R(i − j) kᵀ, so a score depends on the offset alone.
     """
-    n = len(frequencies)
-    if n == 0:
-        return x
-    angles = positions.to(x)[:, None] * x.new_tensor(frequencies)
-    cos, sin = angles.cos(), angles.sin()
+
+    frequencies: tuple[float, ...] = ()  # radians a position; none where nothing turns
+    amplitude: float = 1.0  # YaRN and LongRoPE also lengthen the pairs
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for the whole of a longer text
+    longest_short_text: int | None = None
+
+    def turn(
+        self,
+        x: Float[Tensor, "*batch pos d_head"],
+        positions: Int[Tensor, " #pos"],
+        lengths: Int[Tensor, "..."],
+    ) -> Float[Tensor, "*batch pos d_head"]:
+        """`lengths` are those of the whole texts, and broadcast against the leading axes."""
+        if not self.frequencies:
+            return x
+        precise = torch.promote_types(x.dtype, torch.float32)
+        angles = positions[:, None] * self.frequencies_for(lengths).to(precise)[..., None, :]
+        cos, sin = (self.amplitude * part for part in (angles.cos(), angles.sin()))
+        return _turned(x, cos.to(x), sin.to(x))
+
+    def across(
+        self, x: Float[Tensor, "*batch d_head"], offsets: range
+    ) -> Float[Tensor, "*batch d_head"]:
+        """x R̄, with R̄ the mean of R(offset)."""
+        if not self.frequencies:
+            return x
+        cos, sin = (part.mean(0).to(x) for part in self.phases(offsets))
+        return _turned(x, cos, sin)
+
+    def phases(
+        self, offsets: range
+    ) -> tuple[Float[Tensor, "offset pair"], Float[Tensor, "offset pair"]]:
+        """The cosines and sines of R(offset), in the shortest text that holds all the offsets."""
+        frequencies = self.frequencies_for(torch.tensor(max(offsets) + 1))
+        angles = torch.tensor(offsets)[:, None] * frequencies
+        return self.amplitude**2 * angles.cos(), self.amplitude**2 * angles.sin()
+
+    def frequencies_for(self, lengths: Int[Tensor, "*text"]) -> Float[Tensor, "..."]:
+        short = lengths.new_tensor(self.frequencies, dtype=torch.float64)
+        if self.longest_short_text is None:
+            return short
+        is_long = lengths[..., None] > self.longest_short_text
+        return torch.where(is_long, short.new_tensor(self.long_frequencies), short)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    n = cos.shape[-1]
     first, second, rest = x[..., :n], x[..., n : 2 * n], x[..., 2 * n :]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

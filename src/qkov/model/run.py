@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qkov.errors import InputError, check_choice, check_fits, check_index
 from qkov.model.config import Config
-from qkov.model.forward import Forward
+from qkov.model.forward import Forward, hidden_keys
 from qkov.model.hooks import SITES, Hook, Place, layers_of
 from qkov.model.loss import mean_loss
 from qkov.text.batch import Batch
@@ -23,7 +23,7 @@ from qkov.text.batch import Batch
 Address = str | tuple[str, int] | tuple[str, int, int]
 Edit = Callable[[Tensor], Tensor | None] | Tensor | float | int
 
-_FOR_LATER_KEYS = {"scores": -torch.inf, "pattern": 0.0}
+_FOR_HIDDEN_KEYS = {"scores": -torch.inf, "pattern": 0.0}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Run:
             raise InputError('edit maps addresses to changes, as in {"head_out.5.1": 0}.')
         for address, change in edit.items():
             at = _Selection.parse(address, forward.config)
-            forward.hooks.add(at.site, at.layers, _editor(change, at, address))
+            forward.hooks.add(at.site, at.layers, _editor(change, at, address, forward.config))
         kept = [_Selection.parse(address, forward.config) for address in _addresses(keep)]
         check_fits(
             sum(self._n_numbers(at) for at in kept),
@@ -151,7 +151,7 @@ def _addresses(keep: Address | Iterable[Address]) -> Iterable[Address]:
     return keep if isinstance(keep, Iterable) else [keep]
 
 
-def _editor(change: Edit, selection: _Selection, address: Address) -> Hook:
+def _editor(change: Edit, selection: _Selection, address: Address, config: Config) -> Hook:
     if not (callable(change) or isinstance(change, Tensor | np.ndarray | Real)):
         raise InputError(f"An edit is a number, a tensor or a function, got {change!r:.80}.")
     at = slice(None) if selection.head is None else selection.head
@@ -168,9 +168,10 @@ def _editor(change: Edit, selection: _Selection, address: Address) -> Hook:
                 f"The edit of {address!r} has shape {list(new.shape)}, "
                 f"but the activation has shape {list(part.shape)}."
             ) from None
-        if selection.site in _FOR_LATER_KEYS:  # no edit lets a query see the future, or padding
-            is_later = torch.ones_like(x[0, 0], dtype=torch.bool).triu(1)
-            return edited.masked_fill(is_later, _FOR_LATER_KEYS[selection.site])
+        if selection.site in _FOR_HIDDEN_KEYS:  # no edit lets a query see the future, or padding
+            positions = torch.arange(x.shape[-1], device=x.device)
+            is_hidden = hidden_keys(positions, positions, config.reach(layer))
+            return edited.masked_fill(is_hidden, _FOR_HIDDEN_KEYS[selection.site])
         return edited
 
     return edit

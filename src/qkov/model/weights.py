@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from qkov.errors import LoadError
 
 # A model larger than this, once widened, is converted anew at each use and never held whole.
 _RESIDENT_BYTES = 8 * 2**30
+_TOKEN_BLOCK = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,12 @@ class Reader:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Attention(Reader):
+class Sublayer(Reader):
+    out_gain: Float[Tensor, " d_model"] | None = None  # of a norm on what it writes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Sublayer):
     W_Q: Float[Tensor, "head d_model d_head"]
     W_K: Float[Tensor, "kv_head d_model d_head"]
     W_V: Float[Tensor, "kv_head d_model d_head"]
@@ -41,10 +48,17 @@ class Attention(Reader):
     b_V: Float[Tensor, "kv_head d_head"] | None = None
     b_O: Float[Tensor, " d_model"] | None = None
     smear: Float[Tensor, " head"] | None = None  # the logit of a key's share of itself
+    q_gain: Float[Tensor, "head d_head"] | None = None  # of a QK-norm
+    k_gain: Float[Tensor, "kv_head d_head"] | None = None
+
+    def side(self, side: str) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The weight, bias and QK-norm gain of "Q", "K" or "V"."""
+        gain = {"Q": self.q_gain, "K": self.k_gain}.get(side)
+        return getattr(self, f"W_{side}"), getattr(self, f"b_{side}"), gain
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MLP(Reader):
+class MLP(Sublayer):
     """act(x W_in) W_out, or with a gate (act(x W_gate) · x W_in) W_out."""
 
     W_in: Float[Tensor, "d_model d_mlp"]
@@ -86,7 +100,8 @@ class Stored:
         return sum(tensor.numel() for part in parts for tensor in _tensors(part).values())
 
 
-Part = TypeVar("Part", Embedding, Attention, MLP, Unembedding)
+Part = TypeVar("Part", bound=Reader)
+T = TypeVar("T")
 
 
 class Weights:
@@ -108,13 +123,20 @@ class Weights:
         self.dtype = dtype
         self.device = device
         self._check = check
-        fits = device.type != "cpu" or stored.n_numbers * dtype.itemsize <= _RESIDENT_BYTES
-        self._keeps = keep and fits
+        self._is_fixed = keep or check is not None
+        self._keeps = keep and stored.n_numbers * dtype.itemsize <= _room(device)
+        last = stored.unembedding
+        self._final_norm = Reader(norm_gain=last.norm_gain, norm_bias=last.norm_bias)
         self._kept: dict[object, Any] = {}
         self._checked: set[object] = set()
 
-    def embedding(self) -> Embedding:
-        return self._ready(self.stored.embedding)
+    def embedding(self, ids: Int[Tensor, "..."] | slice) -> Float[Tensor, "... d_model"]:
+        """Rows of W_E. Only these are read and converted."""
+        return self._rows("W_E", self.stored.embedding.W_E, ids)
+
+    def positions(self, at: slice) -> Float[Tensor, "pos d_model"]:
+        assert self.stored.embedding.W_pos is not None
+        return self._rows("W_pos", self.stored.embedding.W_pos, at)
 
     def attention(self, layer: int) -> Attention:
         return self._ready(self.stored.attention[layer])
@@ -122,21 +144,45 @@ class Weights:
     def mlp(self, layer: int) -> MLP:
         return self._ready(self.stored.mlps[layer])
 
+    def final_norm(self) -> Reader:
+        return self._ready(self._final_norm)
+
     def unembedding(self) -> Unembedding:
         return self._ready(self.stored.unembedding)
 
-    def _ready(self, part: Part) -> Part:
+    def output_vectors(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "token d_model"]:
+        """Columns of W_U, as rows: checkpoints hold a token's vector in one piece."""
+        return self._rows("W_U", self.stored.unembedding.W_U.T, ids)
+
+    def derived(self, key: Hashable, make: Callable[[], T], is_small: bool = False) -> T:
+        """Something costly that the weights determine, kept as long as the weights are."""
         if self._check:
             self._check()
-        ready: Part | None = self._kept.get(part)
-        if ready is None:
-            ready = replace(part, **{name: self._convert(t) for name, t in _tensors(part).items()})
-            if part not in self._checked:
-                _check_finite(ready)
-                self._checked.add(part)
-            if self._keeps:
-                self._kept[part] = ready
-        return ready
+        made: T | None = self._kept.get(key)
+        if made is None:
+            made = make()
+            if self._keeps or (is_small and self._is_fixed):
+                self._kept[key] = made
+        return made
+
+    def _ready(self, part: Part) -> Part:
+        def converted() -> Part:
+            tensors = {name: self._convert(tensor) for name, tensor in _tensors(part).items()}
+            for name, tensor in tensors.items():
+                self._check_finite(name, tensor, (part, name))
+            changes: dict[str, Any] = tensors
+            return replace(part, **changes)
+
+        return self.derived(part, converted)
+
+    def _rows(self, name: str, table: Tensor, ids: Tensor | slice) -> Tensor:
+        if self._check:
+            self._check()
+        is_slice = isinstance(ids, slice)
+        rows = table[ids] if isinstance(ids, slice) else embedding(ids.to(table.device), table)
+        rows = rows.to(self.device, self.dtype)
+        self._check_finite(name, rows, (name, repr(ids)) if is_slice else None)
+        return rows
 
     def _convert(self, tensor: Tensor) -> Tensor:
         """A slice of a fused matrix is packed once here, or every product would pack it."""
@@ -144,11 +190,26 @@ class Weights:
         has_gaps = not tensor.permute(by_stride).is_contiguous()
         return tensor.to(self.device, self.dtype, copy=has_gaps and self._keeps)
 
-
-def _check_finite(part: Any) -> None:
-    for name, tensor in _tensors(part).items():
+    def _check_finite(self, name: str, tensor: Tensor, key: Hashable | None) -> None:
+        """Once for each key."""
+        if key in self._checked:
+            return
         if not tensor.detach().sum().isfinite():
             raise LoadError(f"The model's {name} holds NaN or infinity. Use a sound checkpoint.")
+        if key is not None:
+            self._checked.add(key)
+
+
+def _room(device: torch.device) -> int:
+    """The most bytes of weights to keep. On a GPU, half of its memory stays free for the work."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory) // 2
+    return _RESIDENT_BYTES
+
+
+def token_blocks(n_tokens: int) -> list[slice]:
+    """Short sums also keep float32 accurate."""
+    return [slice(start, start + _TOKEN_BLOCK) for start in range(0, n_tokens, _TOKEN_BLOCK)]
 
 
 def _tensors(part: Any) -> dict[str, Tensor]:

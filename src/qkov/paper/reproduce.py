@@ -14,6 +14,7 @@ from qkov.files import expanded, write_whole
 from qkov.loading.load import load, usable_device
 from qkov.paper import follow_up, one_layer, two_layers, zero_layers
 from qkov.paper.claim import Reproduction, Section, verdicts
+from qkov.processes import sharded
 from qkov.progress import shown_by, track
 from qkov.report.page import render
 from qkov.text.corpus import Documents
@@ -36,6 +37,7 @@ def recipes(steps: int, seed: int) -> dict[str, Recipe]:
     }
 
 
+@sharded()
 def reproduce(
     output: str | os.PathLike[str],
     corpus: Documents | None = None,

@@ -14,10 +14,12 @@ from qkov.activations.expansion import expand_logit
 from qkov.activations.path_sum import Expansion
 from qkov.activations.probes import Probes, probe_heads
 from qkov.circuits.composition import KINDS, CompositionScores, composition_scores
-from qkov.circuits.copying import CopyingScores, SelfCopying, copying_scores, self_copying
+from qkov.circuits.copying import CopyingScores, copying_scores
 from qkov.circuits.frequencies import FrequencySource, token_frequencies
 from qkov.circuits.induction import InductionTest, induction_test
-from qkov.circuits.skip_trigrams import SkipTrigrams, SkipTrigramTables
+from qkov.circuits.relations import SelfCopying, self_copying
+from qkov.circuits.skip_trigrams import SkipTrigrams, trigrams_of_layer
+from qkov.circuits.token_sides import TokenSides
 from qkov.circuits.token_tables import TokenTable, bigrams
 from qkov.model.head import Head
 from qkov.model.model import Model
@@ -64,7 +66,7 @@ def survey(
     rows = [model.one_text(text) for text in texts]  # first, so that a bad one costs no wait
     frequencies = token_frequencies(model, corpus)
     limit = _affordable_vocabulary(model) if vocab_limit is None else vocab_limit
-    tables = SkipTrigramTables(model, frequencies, limit)
+    sides = TokenSides(model, frequencies, limit)
     heads = None
     if model.layers:
         probes, copying = probe_heads(model, seed=seed), copying_scores(model)
@@ -81,8 +83,12 @@ def survey(
             [
                 table
                 for layer in track(model.layers, "Skip-trigrams")
-                for table in tables.of_layer(
-                    [h for h in model.heads if h.layer == layer], _N_SOURCES, _N_PER_SOURCE, 0
+                for table in trigrams_of_layer(
+                    model,
+                    [h for h in model.heads if h.layer == layer],
+                    sides,
+                    _N_SOURCES,
+                    _N_PER_SOURCE,
                 )
             ],
         )

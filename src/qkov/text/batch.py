@@ -85,12 +85,13 @@ def token_ids(text: Text, vocabulary: Vocabulary) -> Int[Tensor, " token"]:
     return torch.cat([_row(item, vocabulary, bos=False) for item in _items(text)])
 
 
-def grouped(rows: Iterable[Tensor], n_tokens: int) -> Iterator[list[Tensor]]:
-    """Consecutive rows, as many at a time as hold about `n_tokens` once padded."""
+def grouped(rows: Iterable[Tensor], n_tokens: int, boundary: int) -> Iterator[list[Tensor]]:
+    """Consecutive rows, about `n_tokens` at a time. Padding takes none past `boundary` tokens."""
     group: list[Tensor] = []
     width = 0
     for row in rows:
-        if group and (len(group) + 1) * max(width, len(row)) > n_tokens:
+        is_full = (len(group) + 1) * max(width, len(row)) > n_tokens
+        if group and (is_full or (len(row) > boundary) != (width > boundary)):
             yield group
             group, width = [], 0
         group.append(row)

@@ -20,6 +20,7 @@ from qkov.text.token import Token
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=0x100))
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+_TRIMMED = 0.04  # of the vocabulary, at its common end and at its rare end
 
 
 class Vocabulary:
@@ -139,6 +140,16 @@ class Vocabulary:
         ordinary = self.named.clone()
         ordinary[[self.resting_id, *special]] = False
         return ordinary
+
+    @cached_property
+    def middling(self) -> Int[Tensor, " token"]:
+        """The ids of ordinary tokens, less the commonest and the rarest."""
+        ids = self.ordinary.nonzero()[:, 0]  # which run from common to rare
+        if (counts := self.counts) is not None:
+            ids = ids[counts[ids].argsort(descending=True, stable=True)]
+            ids = ids[counts[ids] > 0]
+        n_trimmed = int(_TRIMMED * len(ids))
+        return ids[n_trimmed : len(ids) - n_trimmed]
 
     @cached_property
     def _added(self) -> dict[int, str]:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from qkov.errors import InputError
 from qkov.files import replacing, write_whole
+from qkov.processes import failing_together, is_first
 from qkov.progress import track
 from qkov.text.vocabulary import Vocabulary
 from qkov.training.sources import Source
@@ -84,10 +85,11 @@ def prepare(source: Source, vocab_size: int, n_ctx: int, cache: Path) -> Dataset
     """Tokenise into `cache`, unless that is done. The split does not depend on a run's seed."""
     name = f"{source.fingerprint[:16]}-{vocab_size}"
     tokenizer_path, tokens_path = cache / f"{name}.json", cache / f"{name}.int32"
-    if not tokens_path.exists():
-        tokenizer, start_id = source.tokenizer(vocab_size)
-        write_whole(tokenizer_path, tokenizer.to_str())
-        _tokenise(source, Vocabulary(_size(tokenizer), tokenizer, start_id), tokens_path)
+    with failing_together():
+        if is_first() and not tokens_path.exists():
+            tokenizer, start_id = source.tokenizer(vocab_size)
+            write_whole(tokenizer_path, tokenizer.to_str())
+            _tokenise(source, Vocabulary(_size(tokenizer), tokenizer, start_id), tokens_path)
     tokens = np.memmap(tokens_path, np.int32, "r")
     if len(tokens) < _LEAST_WINDOWS * n_ctx:
         raise InputError(

@@ -19,6 +19,7 @@ from qkov.linalg.scores import centre
 from qkov.loading import checkpoint
 from qkov.loading.load import load
 from qkov.model.model import BATCH_TOKENS, Model
+from qkov.model.offsets import EARLIER, Offset
 from qkov.progress import shown_by, track
 from qkov.results import Result, offset_notes, result
 from qkov.text.batch import Texts
@@ -51,7 +52,7 @@ class History(Result):
     previous_token: Float[Tensor, "checkpoint layer head"]
     qk_trace: Float[Tensor, "checkpoint layer head"]
     seed: int
-    offset: int | None
+    offset: Offset | None
 
     @property
     def loss_by_position(self) -> Float[Tensor, "checkpoint predicted"]:
@@ -190,7 +191,7 @@ def measure_training(
         previous_token=torch.stack(previous),
         qk_trace=torch.stack(traces),
         seed=seed,
-        offset=model.rotary_offset(0),
+        offset=model.rotary_offset(EARLIER),
     )
 
 

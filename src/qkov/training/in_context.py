@@ -10,11 +10,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from qkov.activations.ablation import replacing_heads
 from qkov.errors import InputError
 from qkov.model.head import HeadLike
-from qkov.model.hooks import Hooks
 from qkov.model.loss import row_losses
 from qkov.model.model import BATCH_TOKENS, Model, analysis
+from qkov.processes import check_agreed, is_mine, summed
 from qkov.results import Result, result
 from qkov.text.batch import Texts, window_rows
 from qkov.views import curves
@@ -79,17 +80,20 @@ def in_context_learning(
     model: Model, text: Texts, *, ablate: Iterable[HeadLike] = (), bos: bool = True
 ) -> InContextLearning:
     """The score of Olsson et al., on whole windows of the text. `ablate` zeroes some heads."""
-    hooks, ablate = Hooks(), list(ablate)
-    keeps = 1 + model.zeros(len(model.layers), model.config.n_heads, 1, 1)
-    for head in model.head_set(ablate) if ablate else []:
-        keeps[head.layer, head.index] = 0
-        hooks.add("z", [head.layer], lambda z, layer: z * keeps[layer])
-    forward, windows = model.forward(hooks), examples(model, text, bos).to(model.device)
-    losses = [
-        row_losses(forward, ids)
-        for ids in windows.split(max(1, 2 * BATCH_TOKENS // windows.shape[1]))
-    ]
-    return InContextLearning(losses=torch.cat(losses))
+    heads = model.head_set(ablate) if (ablate := list(ablate)) else []
+    forward = model.forward(replacing_heads(model, heads))
+    windows = examples(model, text, bos).to(model.device)
+    check_agreed("text", int(windows.sum()))
+    losses, n_rows = (
+        model.zeros(*windows[:, 1:].shape),
+        max(1, 2 * BATCH_TOKENS // windows.shape[1]),
+    )
+    for job, (ids, rows) in enumerate(
+        zip(windows.split(n_rows), losses.split(n_rows), strict=True)
+    ):
+        if is_mine(job):
+            rows.copy_(row_losses(forward, ids))
+    return InContextLearning(losses=summed(losses))
 
 
 def examples(model: Model, text: Texts, bos: bool = True) -> Int[Tensor, "example pos"]:

@@ -12,9 +12,13 @@ from qkov.linalg.products import is_fast_at_bfloat16
 from qkov.linalg.sampling import seeded
 from qkov.model.model import Model
 from qkov.model.rotary import geometric_frequencies
+from qkov.processes import is_mine, n_processes, summed
 from qkov.training.recipe import Recipe
 
-_MUON_RATE, _MUON_DECAY = 0.02, 0.1
+_MUON_RATE = 0.02
+# Strong weight decay makes a previous-token head form early. Kept up, it turns a second head into
+# one that looks two back, and the circuit is no longer the paper's.
+_MUON_DECAYS, _STEPS_OF_STRONG_DECAY = (0.15, 0.03), 1000
 _ADAM_RATES = {"W_E": 0.12, "W_pos": 0.05, "W_U": 0.008, "b_U": 0.008, "smear": 0.02}
 _ADAM_DECAYS = {"W_E": 0.02}
 _WARM_UP_STEPS = 20
@@ -38,7 +42,7 @@ class Learner:
             torch.optim.AdamW(adam, betas=(0.9, 0.99), fused=True)
         ]
         if matrices := [p for name, p in self.parameters.items() if name not in _ADAM_RATES]:
-            self._optimisers.append(torch.optim.Muon(matrices, _MUON_RATE, _MUON_DECAY))
+            self._optimisers.append(torch.optim.Muon(matrices, _MUON_RATE))
         self._rates = [group["lr"] for group in self._groups()]
         wants_half = recipe.precision == "auto" and is_fast_at_bfloat16(device)
         self._is_half = wants_half or recipe.precision == "bfloat16"
@@ -56,20 +60,25 @@ class Learner:
         return tensors
 
     def step(self, ids: Int[Tensor, "window pos"], step: int) -> float:
-        """Learn from one batch, and return its loss."""
+        """Learn from one batch, which the processes share, and return its loss."""
         ids, n_steps = ids.to(self._device), self.recipe.steps
         share = min(1, (step + 1) / _WARM_UP_STEPS, (n_steps - step) / (_DECAY_SHARE * n_steps))
         for group, rate in zip(self._groups(), self._rates, strict=True):
             group["lr"] = rate * share * self.recipe.learning_rate
-        forward = Model.from_weights(**self.tensors(), **self.recipe.architecture).forward()
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_half):
-            logits = forward.unembed(forward(ids)[:, :-1].flatten(0, 1))
-        loss, gradient = _cross_entropy(logits.detach(), ids[:, 1:].flatten())
-        logits.backward(gradient)
+        for muon in self._optimisers[1:]:
+            muon.param_groups[0]["weight_decay"] = _MUON_DECAYS[step >= _STEPS_OF_STRONG_DECAY]
+        mine = ids[[i for i in range(len(ids)) if is_mine(i)]]
+        loss = (
+            self._backward(mine, ids[:, 1:].numel())
+            if len(mine)
+            else torch.zeros((), device=self._device)
+        )
+        if n_processes() > 1:
+            loss = self._sum_over_processes(loss)
         for optimiser in self._optimisers:
             optimiser.step()
             optimiser.zero_grad()
-        return loss
+        return float(loss)
 
     def is_finite(self) -> bool:
         """Of the squares too, which a norm takes."""
@@ -94,18 +103,31 @@ class Learner:
         for optimiser, content in zip(self._optimisers, saved, strict=True):
             optimiser.load_state_dict(content)
 
+    def _backward(self, ids: Int[Tensor, "window pos"], n_tokens: int) -> Float[Tensor, ""]:
+        """These windows' part of the mean loss over `n_tokens`, and of its gradient."""
+        forward = Model.from_weights(**self.tensors(), **self.recipe.architecture).forward()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._is_half):
+            logits = forward.unembed(forward(ids)[:, :-1].flatten(0, 1))
+        # The gradient of the loss is softmax − one-hot, so autograd need not pass over logits.
+        gradient, at = logits.detach().softmax(1), (torch.arange(len(logits)), ids[:, 1:].flatten())
+        loss = -gradient[at].float().log().sum() / n_tokens
+        gradient[at] -= 1
+        logits.backward(gradient.div_(n_tokens))
+        return loss
+
+    def _sum_over_processes(self, loss: Float[Tensor, ""]) -> Float[Tensor, ""]:
+        """The gradients too, all in one message."""
+        parameters = list(self.parameters.values())
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        total = summed(torch.cat([*(part.flatten() for part in parts), loss[None]]))
+        for p, part in zip(
+            parameters, total[:-1].split([p.numel() for p in parameters]), strict=True
+        ):
+            p.grad = part.view_as(p)
+        return total[-1]
+
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimiser in self._optimisers for group in optimiser.param_groups]
-
-
-def _cross_entropy(
-    logits: Float[Tensor, "token vocab"], targets: Int[Tensor, " token"]
-) -> tuple[float, Float[Tensor, "token vocab"]]:
-    """The mean loss, and its gradient softmax − one-hot, in a third of autograd's passes."""
-    gradient, at = logits.softmax(1), (torch.arange(len(targets)), targets)
-    loss = -gradient[at].float().log().mean()
-    gradient[at] -= 1
-    return float(loss), gradient.div_(len(targets))
 
 
 def _matrix_names(recipe: Recipe) -> list[str]:

@@ -23,7 +23,7 @@ class Recipe:
     positions: TrainedPositions = "shortformer"
     smeared_keys: bool = False
     vocab_size: int = 1024  # of the BPE that is trained where no tokenizer is given
-    steps: int = 1500
+    steps: int = 2500
     batch_tokens: int = 2048
     learning_rate: float = 1.0  # a factor on every part's own rate
     snapshots: int = 20

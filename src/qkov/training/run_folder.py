@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from qkov.errors import InputError
 from qkov.files import DRAFTS, write_whole
 from qkov.loading import checkpoint
 from qkov.loading.tensors import read_file
+from qkov.processes import check_agreed, failing_together, is_first
 from qkov.training.learner import Learner
 
 WORK = ".qkov"  # the lock, the tokenised corpus and the optimisers' state
@@ -22,21 +23,28 @@ WORK = ".qkov"  # the lock, the tokenised corpus and the optimisers' state
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Holds a folder that is new, empty or qkov's own, against other processes."""
+    """Holds a folder that is new, empty or qkov's own, against other jobs."""
+    check_agreed("output folder", folder.resolve())
+    with ExitStack() as held:
+        with failing_together():
+            if is_first():
+                held.enter_context(_locked(folder))
+                for pattern in (DRAFTS, f"*/{DRAFTS}"):  # left by a process that was killed
+                    for draft in folder.glob(pattern):
+                        draft.unlink()
+        yield
+
+
+def _locked(folder: Path) -> AbstractContextManager[Any]:
     try:
         if folder.is_dir() and any(folder.iterdir()) and not _is_ours(folder):
             raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
         (folder / WORK).mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / WORK / "lock").acquire(blocking=False)
+        return FileLock(folder / WORK / "lock").acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another process is training in {folder}. Let it finish.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
-    with lock:
-        for pattern in (DRAFTS, f"*/{DRAFTS}"):  # left by a process that was killed
-            for draft in folder.glob(pattern):
-                draft.unlink()
-        yield
 
 
 def _is_ours(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import plotly.graph_objects as go
 
@@ -45,6 +46,13 @@ def lines(
     if band:
         figure.add_vrect(*band, fillcolor=GREY, opacity=0.15, line_width=0)
     return figure
+
+
+def columns(x: Sequence[Any], y: Sequence[float], title: str, axes: tuple[str, str]) -> go.Figure:
+    trace = go.Bar(
+        x=list(x), y=list(y), marker_color=BLUE, hovertemplate="%{x}: %{y:.3f}<extra></extra>"
+    )
+    return framed([trace], title, xaxis={"title": axes[0]}, yaxis={"title": axes[1]})
 
 
 def points(

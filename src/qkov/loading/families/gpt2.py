@@ -2,7 +2,7 @@
 
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
-from qkov.model.config import Config
+from qkov.model.config import Config, Scoring
 from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding
 
 PREFIX = "transformer."
@@ -29,7 +29,7 @@ def read_config(settings: Settings) -> Config:
         d_mlp=settings.get("n_inner", 4 * d_model),
         d_vocab=settings.get("vocab_size", 50257),
         n_ctx=size("n_positions", "max_position_embeddings", 1024),
-        score_scales=tuple(scale / (i + 1 if by_depth else 1) for i in range(n_layers)),
+        scoring=tuple(Scoring(scale / (i + 1 if by_depth else 1)) for i in range(n_layers)),
         positions="learned",
         norm="layer",
         norm_eps=settings.get("layer_norm_epsilon", 1e-5),

@@ -1,8 +1,9 @@
 """GPT-NeoX and Pythia. Each head's Q, K and V rows are stored together."""
 
+from qkov.loading.rotary import read_rotary, rotary_settings
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
-from qkov.model.config import Config
+from qkov.model.config import Config, Scoring
 from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding
 
 PREFIX = "gpt_neox."
@@ -14,7 +15,7 @@ def read_config(settings: Settings) -> Config:
     d_model = settings.get("hidden_size", 6144)
     d_head = settings.head_size(d_model, n_heads)
     n_ctx = settings.get("max_position_embeddings", 2048)
-    rotary = settings.rotary("rotary_emb_base", "rotary_pct", default_share=0.25)
+    rotary = rotary_settings(settings, "rotary_emb_base", "rotary_pct", default_share=0.25)
     return Config(
         n_layers=n_layers,
         n_heads=n_heads,
@@ -24,9 +25,9 @@ def read_config(settings: Settings) -> Config:
         d_mlp=settings.get("intermediate_size", 24576),
         d_vocab=settings.get("vocab_size", 50432),
         n_ctx=n_ctx,
-        score_scales=(d_head**-0.5,) * n_layers,
+        scoring=(Scoring(d_head**-0.5, read_rotary(rotary, d_head, n_ctx, is_whole=False)),)
+        * n_layers,
         positions="rotary",
-        rotary_frequencies=rotary.frequencies(d_head, n_ctx),
         norm="layer",
         norm_eps=settings.get("layer_norm_eps", 1e-5),
         activation=settings.activation("hidden_act", "gelu"),
@@ -56,13 +57,8 @@ def read_weights(config: Config, settings: Settings, tensors: Tensors) -> Stored
         )
 
     def mlp(at: str) -> MLP:
-        return MLP(
-            **tensors.norm(f"{at}.post_attention_layernorm", config),
-            W_in=take(f"{at}.mlp.dense_h_to_4h.weight", config.d_mlp, d).T,
-            b_in=take(f"{at}.mlp.dense_h_to_4h.bias", config.d_mlp),
-            W_out=take(f"{at}.mlp.dense_4h_to_h.weight", d, config.d_mlp).T,
-            b_out=take(f"{at}.mlp.dense_4h_to_h.bias", d),
-        )
+        layers = tensors.two_layers(f"{at}.mlp.dense_h_to_4h", f"{at}.mlp.dense_4h_to_h", config)
+        return MLP(**tensors.norm(f"{at}.post_attention_layernorm", config), **layers)
 
     W_E = take("embed_in.weight", config.d_vocab, d)
     # Files say embed_out; models in memory say lm_head.
