@@ -47,9 +47,11 @@ from .model.model import Model as Model
 from .model.run import Run as Run
 from .paper.reproduce import reproduce as reproduce
 from .processes import sharded as sharded
-from .report.page import write_report as write_report
+from .report.explorer import explore as explore
+from .report.explorer import write_report as write_report
 from .text.corpus import Corpus as Corpus
 from .training.history import measure_training as measure_training
 from .training.in_context import in_context_learning as in_context_learning
 from .training.recipe import Recipe as Recipe
 from .training.trainer import train as train
+from .views.page import View as View

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 from dense import assert_close
-from pages import opened
+from pages import draw_all, opened
 
 import qkov
 from qkov.cli.app import main
@@ -46,11 +46,11 @@ def test_the_page_shows_failures_as_failures(untrained, browser):
     with opened(browser, untrained[0] / "report.html") as page:
         assert page.inner_text("#verdict").startswith("4 of 22 claims hold")
         assert page.locator("td", has_text="FAILS").count() == 18
-        assert page.locator(".plot:has(.main-svg)").count() == page.locator(".plot").count() == 15
+        assert len(draw_all(page)) == 15
 
 
 def test_a_short_real_training_grows_an_induction_circuit(tmp_path):
-    model = qkov.train(output=tmp_path, snapshots=4)
+    model = qkov.train(output=tmp_path, steps=1500, snapshots=4)
     section = two_layers.section(model, checkpoint.read_held_out(tmp_path), seed=0)
     claims = {claim.claim: claim for claim in section.claims}
     # How far this one has grown varies with the processor's rounding. Chance is 0.03.

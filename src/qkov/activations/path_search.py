@@ -164,8 +164,8 @@ class _Step:
     ) -> None:
         """File sums of paths with `n_earlier`, `n_earlier` + 1, … heads before this layer's."""
         ends = [(len(heads), *heads[-1]) for heads in self._tails.heads[1:]]
-        order, layer, head = torch.tensor(ends, dtype=torch.long).view(-1, 3, 1).unbind(1)
-        orders = order + 1 + n_earlier + torch.arange(sums.shape[2])
+        order, layer, head = sums.new_tensor(ends, dtype=torch.long).view(-1, 3, 1).unbind(1)
+        orders = order + 1 + n_earlier + torch.arange(sums.shape[2], device=sums.device)
         remainder.index_put_((orders, layer, head), sums[1:].sum(1), accumulate=True)
 
     def _longer(self, tails: Int[Tensor, " n"], heads: Int[Tensor, " n"]) -> list[Heads]:

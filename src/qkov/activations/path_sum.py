@@ -15,7 +15,8 @@ from qkov.errors import check_choice
 from qkov.model.head import head_name
 from qkov.results import N_SHOWN, Result, frame_of, result
 from qkov.text.token import Token
-from qkov.views import figures
+from qkov.views import figures, widgets
+from qkov.views.page import View, for_page
 from qkov.views.table import Table
 from qkov.views.tokens import quoted
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import pandas
 
 _KINDS = ("direct", "head", "virtual")  # by order: 0, 1, and more
+_N_DIRECT, _N_THROUGH_HEADS = 5, 12  # paths in a diagram
 
 
 @result
@@ -94,6 +96,45 @@ class Expansion(Result):
     def plot(self, n_paths: int = N_SHOWN) -> go.Figure:
         columns = self.table().top(n_paths).columns
         return figures.bars(columns["path"], columns[self.unit], self.title, self.unit)
+
+    def view(self) -> View:
+        """The strongest paths as a diagram."""
+        return widgets.widget("paths", self.title, self.view_data())
+
+    def view_data(self) -> widgets.Data:
+        """The strongest direct paths and paths through heads, and the sum of all others."""
+        paths = sorted(self.paths, key=lambda path: -abs(path.value))
+        shown = [p for p in paths if not p.heads][:_N_DIRECT] + [p for p in paths if p.heads][
+            :_N_THROUGH_HEADS
+        ]
+        shown = [path for path in paths if path in shown and abs(path.value) >= 0.005]
+        others = float(self.orders.sum()) - sum(path.value for path in shown)
+        rows = [
+            *map(self._drawn, shown),
+            self._drawn(Path("all other paths", (), others, self.remainder.new_zeros(1))),
+        ]
+        title = [self.title]
+        if isinstance(self.target, Token):  # plain text and tokens, in turn
+            rivals = (
+                [" minus that of ", for_page(self.versus)] if isinstance(self.versus, Token) else []
+            )
+            title = [
+                "Logit of ",
+                for_page(self.target),
+                *rivals,
+                f" after position {self.position}",
+            ]
+        return {"title": title, "total": self.total, "paths": rows}
+
+    def _drawn(self, path: Path) -> dict[str, Any]:
+        positions = [] if path.source == BIAS else _main_positions(path.by_position)
+        return {
+            "source": path.source,
+            "position": positions[0] if positions else None,
+            "token": for_page(self.tokens[positions[0]]) if positions else None,
+            "heads": [head_name(*head) for head in path.heads],
+            "value": path.value,
+        }
 
     def _totals(self) -> Float[Tensor, "order layer head"]:
         sums: defaultdict[tuple[int, ...], float] = defaultdict(float)

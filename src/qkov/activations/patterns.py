@@ -6,17 +6,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.frozen import Frozen
+from qkov.errors import InputError
 from qkov.model.head import HeadLike, head_name, parse_head
 from qkov.model.model import Model, analysis
 from qkov.model.steps import read_heads
 from qkov.results import Result, result
 from qkov.text.batch import Text
 from qkov.text.token import Token
-from qkov.views import figures
+from qkov.views import figures, widgets
+from qkov.views.page import View
 from qkov.views.table import Table
 
 
@@ -60,6 +63,24 @@ class AttentionPatterns(Result):
             ("query", labels),
             ("key", labels),
             (0.0, float(pattern.max()) or 1.0),
+        )
+
+    def view(self) -> View:
+        """The text, on which you point at a token to see where one of the listed heads looks."""
+        if not self.heads:
+            raise InputError("This model has no attention layers.")
+        data = self.view_data(widgets.n_tokens_shown(len(self.heads)))
+        best = max(self.heads, key=lambda at: float(self.logit_effect[at].abs().max()))
+        return widgets.widget("attention", "Attention", data | {"first": head_name(*best)})
+
+    def view_data(self, n_shown: int) -> widgets.Data:
+        at, n = tuple(torch.tensor(self.heads).T), n_shown
+        return widgets.attention_data(
+            self.tokens,
+            [head_name(*head) for head in self.heads],
+            self.patterns[..., :n, :n][at],
+            self.value_norms[..., :n][at],
+            self.logit_effect[..., :n][at],
         )
 
     def _rows(self, head: tuple[int, int]) -> Iterable[tuple[Any, ...]]:

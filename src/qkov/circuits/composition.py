@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from qkov.errors import check_choice
+from qkov.errors import InputError, check_choice
 from qkov.linalg.lowrank import LowRank, gram_root
 from qkov.linalg.products import linear
 from qkov.linalg.scores import ratio
@@ -22,7 +22,8 @@ from qkov.model.steps import read_heads
 from qkov.processes import is_mine, summed
 from qkov.progress import track
 from qkov.results import Result, offset_notes, pair_table, reader_is_later, result
-from qkov.views import figures
+from qkov.views import figures, widgets
+from qkov.views.page import View
 from qkov.views.table import Table
 
 Kind = Literal["Q", "K", "V"]
@@ -69,6 +70,13 @@ class CompositionScores(Result):
         return figures.composition_graph(
             self.excess, f"{self.kind}-composition{at}", n_edges, pairs
         )
+
+    def view(self) -> View:
+        """The graph, with a threshold to move."""
+        if len(self.values) < 2:
+            raise InputError("This model has fewer than two layers, so no head reads another.")
+        data = widgets.graph_data({self.kind: self.values}, self.baseline)
+        return widgets.widget("graph", f"{self.kind}-composition", data)
 
 
 @analysis

@@ -16,6 +16,8 @@ from qkov.results import Result, head_table, result
 from qkov.views import curves, figures
 from qkov.views.table import Table
 
+_START_BAR = -5  # left of offset 0, with room for its label
+
 
 @result
 class OffsetPreferences(Result):
@@ -58,7 +60,13 @@ class OffsetPreferences(Result):
             return figures.head_map(self.previous_token, "Previous token, from weights", (0.0, 1.0))
         at = parse_head(head, *self.start.shape)
         shares, title = self.values[at].tolist(), f"Offset preference of {head_name(*at)}"
-        return curves.columns(range(len(shares)), shares, title, ("offset", "attention"))
+        figure = curves.columns(range(len(shares)), shares, title, ("offset", "attention"))
+        start = {"marker_color": figures.GREY, "hovertemplate": "start: %{y:.3f}<extra></extra>"}
+        ticks = [1, *range(8, len(shares), 8)]
+        figure.add_bar(x=[_START_BAR], y=[float(self.start[at])], **start)
+        return figure.update_xaxes(
+            tickvals=[_START_BAR, *ticks], ticktext=["start", *map(str, ticks)], tickangle=0
+        )
 
 
 @analysis

@@ -102,6 +102,7 @@ def read_model(
     return replace(
         built,
         name=str(path) + f" at step {step} of {n_steps}" * (step < n_steps),
+        folder=path.resolve(),
         weights=Weights(built.weights.stored, dtype, device),
         vocabulary=Vocabulary(built.config.d_vocab, tokenizer, config["start_token_id"], counts),
     )

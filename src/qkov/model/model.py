@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -41,6 +42,7 @@ class Model:
     config: Config
     weights: Weights
     vocabulary: Vocabulary
+    folder: Path | None = None  # of the run that trained it, if qkov did
 
     @classmethod
     def from_weights(cls, W_E: Tensor, W_U: Tensor, **options: Any) -> Model:

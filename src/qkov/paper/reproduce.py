@@ -16,7 +16,6 @@ from qkov.paper import follow_up, one_layer, two_layers, zero_layers
 from qkov.paper.claim import Reproduction, Section, verdicts
 from qkov.processes import sharded
 from qkov.progress import shown_by, track
-from qkov.report.page import render
 from qkov.text.corpus import Documents
 from qkov.training import run_folder
 from qkov.training.dataset import Dataset, prepare
@@ -24,6 +23,7 @@ from qkov.training.history import measure_training
 from qkov.training.recipe import Recipe
 from qkov.training.sources import opened
 from qkov.training.trainer import fit
+from qkov.views.page import render
 
 
 def recipes(steps: int, seed: int) -> dict[str, Recipe]:
@@ -91,4 +91,10 @@ def _page(outcome: Reproduction) -> str:
         for section in outcome.sections
         for i, (figure, _) in enumerate(section.figures)
     }
-    return render("paper.html", figures, {"heads": {}}, outcome=outcome, verdicts=verdicts)
+    return render(
+        "paper/templates/paper.html",
+        "Transformer circuits, reproduced",
+        figures=figures,
+        outcome=outcome,
+        verdicts=verdicts,
+    ).html

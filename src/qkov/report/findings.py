@@ -9,55 +9,70 @@ from torch import Tensor
 
 from qkov.model.head import Head
 from qkov.model.model import Model
-from qkov.report.survey import ROLE_THRESHOLD, Feed, HeadSurvey, Survey, ranked
+from qkov.model.offsets import describe
+from qkov.report.sentences import Sentence, named
+from qkov.report.survey import ROLE_THRESHOLD, HeadSurvey, Survey, ranked
 
-_STRONG_POSITIVITY = 0.9
+STRONG_POSITIVITY = 0.9
+MOST_TOKENS = 0.5
 _TELLING_DROP = 0.1  # the share of prefix matching that a cut must take
-_N_NAMED = 5
+_N_NAMED, _N_IN_FULL = 5, 3
 
 
-def findings(survey: Survey) -> dict[str, list[str]]:
+def findings(survey: Survey) -> dict[str, list[Sentence]]:
     """Sentences by topic."""
     topics: dict[str, list[str]] = {}
     if heads := survey.heads:
-        topics["Induction"] = list(_induction(heads))
+        topics["Induction"] = list(_induction(survey.model, heads))
         topics["Attention patterns"] = list(_patterns(survey.model, heads))
         topics["Copying"] = list(_copying(survey.model, heads))
         topics["Composition"] = list(_composition(heads))
     topics["The direct path"] = list(_direct_path(survey))
-    return {topic: sentences for topic, sentences in topics.items() if sentences}
+    return {
+        topic: list(map(Sentence, sentences)) for topic, sentences in topics.items() if sentences
+    }
 
 
-def _induction(heads: HeadSurvey) -> Iterator[str]:
+def _induction(model: Model, heads: HeadSurvey) -> Iterator[str]:
     scores = heads.probes.prefix_matching
     if not heads.induction_heads:
         yield (
             f"There is no induction head: the best prefix matching is {float(scores.max()):.2f}, "
             f"under the threshold of {ROLE_THRESHOLD}."
         )
-    for head, feed in heads.induction_heads.items():
-        yield _induction_head(head, _of(scores, head), _of(heads.copying.values, head), feed)
+        return
+    found = list(heads.induction_heads)
+    yield from (induction_sentence(head, heads) for head in found[:_N_IN_FULL])
+    if others := found[_N_IN_FULL:]:
+        listed = _listed(others, scores, len(others))
+        yield f"Others with prefix matching over {ROLE_THRESHOLD}: {listed}."
+    predicted = ranked(model, heads.induction.values)[: len(found)]
+    yield (
+        f"Ranked by their weights alone, the top {len(found)} heads include "
+        f"{len(set(found) & set(predicted))} of these."
+    )
 
 
-def _induction_head(head: Head, prefix: float, positivity: float, feed: Feed | None) -> str:
+def induction_sentence(head: Head, heads: HeadSurvey) -> str:
+    prefix, feed = _of(heads.probes.prefix_matching, head), heads.induction_heads[head]
+    positivity = _of(heads.copying.values, head)
     role = "is an induction head"
     if positivity <= 0:
-        role = f"attends like an induction head, but has an OV positivity of {positivity:.2f}"
-    opening = f"{head} {role}: prefix matching {prefix:.2f}"
+        role = f"attends like an induction head, but has an OV positivity of {positivity:z.2f}"
+    opening = f"{named(head)} {role}: prefix matching {prefix:.2f}"
     if feed is None:
         return f"{opening}, with no previous-token head before it."
     control = ""
     if feed.control is not None:
-        control = (
-            f"; cutting a control edge from {feed.control} leaves {feed.after_control_cut:.2f}"
-        )
+        control = f"; cutting a control edge from {named(feed.control)}"
+        control += f" leaves {feed.after_control_cut:.2f}"
     if feed.after_cut <= (1 - _TELLING_DROP) * prefix:
         return (
-            f"{opening}, fed through its keys by previous-token head {feed.writer}. "
+            f"{opening}, fed through its keys by previous-token head {named(feed.writer)}. "
             f"Cutting that K edge leaves {feed.after_cut:.2f}{control}."
         )
     return (
-        f"{opening}. Of the previous-token heads, its keys read {feed.writer} most, but "
+        f"{opening}. Of the previous-token heads, its keys read {named(feed.writer)} most, but "
         f"cutting that K edge alone still leaves {feed.after_cut:.2f}{control}."
     )
 
@@ -73,27 +88,33 @@ def _patterns(model: Model, heads: HeadSurvey) -> Iterator[str]:
             continue
         best, *others = found
         rest = f" Others over {ROLE_THRESHOLD}: {_listed(others, scores)}." if others else ""
-        yield f"{best} is a {role} head, with {_of(scores, best):.2f} of its attention there.{rest}"
+        share = f"{_of(scores, best):.2f} of its attention"
+        yield f"{named(best)} is a {role} head, with {share} there.{rest}"
 
 
 def _copying(model: Model, heads: HeadSurvey) -> Iterator[str]:
     scores = heads.copying.values
     for sign, effect, side in [(1, "copy tokens", "above "), (-1, "suppress tokens", "below −")]:
-        strong = ranked(model, sign * scores, _STRONG_POSITIVITY)
-        named = f": {_listed(strong, scores)}" if strong else ""
+        strong = ranked(model, sign * scores, STRONG_POSITIVITY)
+        which = f": {_listed(strong, scores)}" if strong else ""
         yield (
             f"{len(strong)} of {scores.numel()} heads {effect} by their weights, with OV "
-            f"positivity {side}{_STRONG_POSITIVITY}{named}."
+            f"positivity {side}{STRONG_POSITIVITY}{which}."
+        )
+    if suppressing := ranked(model, heads.suppression.values, MOST_TOKENS):
+        yield (
+            f"Copy suppression puts most tokens among their own bottom {heads.suppression.k} "
+            f"outputs in {_listed(suppressing, heads.suppression.values)}."
         )
 
 
 def _composition(heads: HeadSurvey) -> Iterator[str]:
     for kind, scores in heads.composition.items():
         for writer, reader, score, _ in scores.table().top(1, "score").rows:
-            at = "" if scores.offset is None else f" at offset {scores.offset}"
+            at = "" if scores.offset is None else f" at {describe(scores.offset)}"
             yield (
-                f"The strongest {kind}-composition{at} is from {writer} to {reader}: {score:.3f}, "
-                f"where random matrices give {scores.baseline:.3f}."
+                f"The strongest {kind}-composition{at} is from {named(writer)} to {named(reader)}: "
+                f"{score:.3f}, where random matrices give {scores.baseline:.3f}."
             )
 
 
@@ -113,6 +134,6 @@ def _of(scores: Float[Tensor, "layer head"], head: Head) -> float:
     return float(scores[head.layer, head.index])
 
 
-def _listed(heads: list[Head], scores: Float[Tensor, "layer head"]) -> str:
-    named = ", ".join(f"{head} ({_of(scores, head):.2f})" for head in heads[:_N_NAMED])
-    return named + (f" and {len(heads) - _N_NAMED} more" if len(heads) > _N_NAMED else "")
+def _listed(heads: list[Head], scores: Float[Tensor, "layer head"], n: int = _N_NAMED) -> str:
+    first = ", ".join(f"{named(head)} ({_of(scores, head):.2f})" for head in heads[:n])
+    return first + (f" and {len(heads) - n} more" if len(heads) > n else "")

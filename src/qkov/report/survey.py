@@ -10,25 +10,32 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.edges import KeyCutter
-from qkov.activations.expansion import expand_logit
-from qkov.activations.path_sum import Expansion
 from qkov.activations.probes import Probes, probe_heads
+from qkov.activations.term_importance import TermImportance, term_importance
 from qkov.circuits.composition import KINDS, CompositionScores, composition_scores
 from qkov.circuits.copying import CopyingScores, copying_scores
-from qkov.circuits.frequencies import FrequencySource, token_frequencies
+from qkov.circuits.frequencies import Frequencies, FrequencySource, token_frequencies
 from qkov.circuits.induction import InductionTest, induction_test
-from qkov.circuits.relations import SelfCopying, self_copying
+from qkov.circuits.induction_scores import InductionScores, induction_scores
+from qkov.circuits.relations import CopySuppression, SelfCopying, copy_suppression, self_copying
+from qkov.circuits.singular import SingularDirections, directions_of_layer
 from qkov.circuits.skip_trigrams import SkipTrigrams, trigrams_of_layer
 from qkov.circuits.token_sides import TokenSides
 from qkov.circuits.token_tables import TokenTable, bigrams
+from qkov.loading.checkpoint import read_held_out
 from qkov.model.head import Head
 from qkov.model.model import Model
+from qkov.model.offsets import EARLIER
 from qkov.progress import track
+from qkov.report.texts import Reading, readings, sample_text
 from qkov.text.batch import Text
+from qkov.training.history import History, measure_training
 
 ROLE_THRESHOLD = 0.4  # the share of its attention that earns a head the name of a pattern
 _TABLE_OPERATIONS = 1.3e12  # for all skip-trigram tables together: seconds on a laptop
-_N_SOURCES, _N_PER_SOURCE = 15, 6
+_N_SOURCES, _N_PER_SOURCE, _N_DIRECTIONS = 40, 6, 4
+_N_SAMPLED = 300  # sources, for the shares of tokens that a head copies or suppresses
+_N_HISTORY_WINDOWS = 96
 
 
 @dataclass(frozen=True)
@@ -46,18 +53,24 @@ class HeadSurvey:
     probes: Probes
     copying: CopyingScores
     self_copying: SelfCopying
+    suppression: CopySuppression
     composition: dict[str, CompositionScores]
+    induction: InductionScores
     induction_heads: dict[Head, Feed | None]
     induction_test: InductionTest | None
     skip_trigrams: list[SkipTrigrams]
+    directions: list[SingularDirections]
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
     model: Model
     bigrams: TokenTable
-    explanations: list[Expansion]
-    heads: HeadSurvey | None  # None in a zero-layer model
+    readings: list[Reading]
+    heads: HeadSurvey | None  # None in a zero-layer model, as are the terms
+    terms: TermImportance | None
+    terms_text: str
+    history: History | None  # of a model that qkov trained
 
 
 def survey(
@@ -66,40 +79,57 @@ def survey(
     rows = [model.one_text(text) for text in texts]  # first, so that a bad one costs no wait
     frequencies = token_frequencies(model, corpus)
     limit = _affordable_vocabulary(model) if vocab_limit is None else vocab_limit
-    sides = TokenSides(model, frequencies, limit)
-    heads = None
-    if model.layers:
-        probes, copying = probe_heads(model, seed=seed), copying_scores(model)
-        offset = probes.repeats.period - 1  # from a query to its nearest induction target
-        composition = {str(kind): composition_scores(model, kind, offset=offset) for kind in KINDS}
-        feeder = ranked(model, probes.previous_token[:-1])[:1]
-        heads = HeadSurvey(
-            probes,
-            copying,
-            self_copying(model, seed=seed, corpus=frequencies, vocab_limit=limit),
-            composition,
-            _induction_heads(model, probes, composition["K"]),
-            induction_test(model, feeder[0], offset=offset, copying=copying) if feeder else None,
-            [
-                table
-                for layer in track(model.layers, "Skip-trigrams")
-                for table in trigrams_of_layer(
-                    model,
-                    [h for h in model.heads if h.layer == layer],
-                    sides,
-                    _N_SOURCES,
-                    _N_PER_SOURCE,
-                )
-            ],
-        )
-    explanations = [expand_logit(model, ids) for ids in rows]
-    return Survey(model, bigrams(model, k=_N_PER_SOURCE, corpus=frequencies), explanations, heads)
+    sample, about_sample = sample_text(model, seed)
+    history = None
+    if model.folder is not None:
+        held_out = read_held_out(model.folder)[:_N_HISTORY_WINDOWS]
+        history = measure_training(model.folder, held_out, seed=seed, device=model.device)
+    return Survey(
+        model=model,
+        bigrams=bigrams(model, k=_N_PER_SOURCE, corpus=frequencies),
+        heads=_survey_heads(model, frequencies, limit, seed) if model.layers else None,
+        readings=readings(model, rows, sample[0], seed),
+        terms=term_importance(model, sample) if model.layers else None,
+        terms_text=about_sample,
+        history=history,
+    )
 
 
 def ranked(model: Model, scores: Float[Tensor, "layer head"], least: float = -1.0) -> list[Head]:
     """The heads that score at least `least`, best first."""
     values, places = scores.flatten().sort(descending=True, stable=True)
     return [model.head(divmod(at, scores.shape[1])) for at in places[values >= least].tolist()]
+
+
+def _survey_heads(model: Model, frequencies: Frequencies, limit: int, seed: int) -> HeadSurvey:
+    sides, trigrams, directions = TokenSides(model, frequencies, limit), [], []
+    for layer in track(model.layers, "Skip-trigrams"):
+        heads = [head for head in model.heads if head.layer == layer]
+        trigrams += list(trigrams_of_layer(model, heads, sides, _N_SOURCES, _N_PER_SOURCE))
+        directions += list(
+            directions_of_layer(model, heads, sides, "OV", _N_DIRECTIONS, _N_PER_SOURCE)
+        )
+    probes, copying = probe_heads(model, seed=seed), copying_scores(model)
+    composition = {str(kind): composition_scores(model, kind, offset=EARLIER) for kind in KINDS}
+    feeder = ranked(model, probes.previous_token[:-1])[:1]
+    return HeadSurvey(
+        probes=probes,
+        copying=copying,
+        self_copying=self_copying(
+            model, n_sources=_N_SAMPLED, seed=seed, corpus=frequencies, vocab_limit=limit
+        ),
+        suppression=copy_suppression(
+            model, n_sources=_N_SAMPLED, seed=seed, corpus=frequencies, vocab_limit=limit
+        ),
+        composition=composition,
+        induction=induction_scores(model, seed=seed),
+        induction_heads=_induction_heads(model, probes, composition["K"]),
+        induction_test=(
+            induction_test(model, feeder[0], embedding="raw", copying=copying) if feeder else None
+        ),
+        skip_trigrams=trigrams,
+        directions=directions,
+    )
 
 
 def _affordable_vocabulary(model: Model) -> int:

@@ -103,8 +103,7 @@ class Vocabulary:
         return piece.replace("▁", " ").encode()
 
     def token(self, token_id: int) -> Token:
-        """A token's text. A byte that is only part of a character reads as `\\xe2`."""
-        return Token(self.bytes_of(token_id).decode(errors="backslashreplace"))
+        return Token.of(self.bytes_of(token_id))
 
     def tokens(self, ids: Tensor | Iterable[int]) -> list[Token]:
         return [self.token(i) for i in (ids.tolist() if isinstance(ids, Tensor) else ids)]

@@ -17,8 +17,10 @@ from qkov.training.recipe import Recipe
 
 _MUON_RATE = 0.02
 # Strong weight decay makes a previous-token head form early. Kept up, it turns a second head into
-# one that looks two back, and the circuit is no longer the paper's.
-_MUON_DECAYS, _STEPS_OF_STRONG_DECAY = (0.15, 0.03), 1000
+# one that looks two back, and the circuit is no longer the paper's. But weak decay for long lets
+# the weights grow until the heads fall apart.
+_STRONG_DECAY, _WEAK_DECAY = 0.15, 0.03
+_LEAST_STRONG_STEPS, _MOST_WEAK_STEPS = 1000, 1500
 _ADAM_RATES = {"W_E": 0.12, "W_pos": 0.05, "W_U": 0.008, "b_U": 0.008, "smear": 0.02}
 _ADAM_DECAYS = {"W_E": 0.02}
 _WARM_UP_STEPS = 20
@@ -65,8 +67,9 @@ class Learner:
         share = min(1, (step + 1) / _WARM_UP_STEPS, (n_steps - step) / (_DECAY_SHARE * n_steps))
         for group, rate in zip(self._groups(), self._rates, strict=True):
             group["lr"] = rate * share * self.recipe.learning_rate
+        is_late = step >= max(_LEAST_STRONG_STEPS, n_steps - _MOST_WEAK_STEPS)
         for muon in self._optimisers[1:]:
-            muon.param_groups[0]["weight_decay"] = _MUON_DECAYS[step >= _STEPS_OF_STRONG_DECAY]
+            muon.param_groups[0]["weight_decay"] = _WEAK_DECAY if is_late else _STRONG_DECAY
         mine = ids[[i for i in range(len(ids)) if is_mine(i)]]
         loss = (
             self._backward(mine, ids[:, 1:].numel())

@@ -52,7 +52,8 @@ def columns(x: Sequence[Any], y: Sequence[float], title: str, axes: tuple[str, s
     trace = go.Bar(
         x=list(x), y=list(y), marker_color=BLUE, hovertemplate="%{x}: %{y:.3f}<extra></extra>"
     )
-    return framed([trace], title, xaxis={"title": axes[0]}, yaxis={"title": axes[1]})
+    ticks = {"dtick": 1 + len(x) // 13} if isinstance(x, range) else {}
+    return framed([trace], title, xaxis={"title": axes[0]} | ticks, yaxis={"title": axes[1]})
 
 
 def points(

@@ -104,7 +104,9 @@ def induction_plane(
     marker: dict[str, Any] = {"size": 10, "color": BLUE, "line": {"color": GREY, "width": 1}}
     if prefix_matching is not None:
         marker |= {"color": prefix_matching.tolist(), "colorscale": "Blues", "cmin": 0, "cmax": 1}
-        marker |= {"colorbar": {"title": "prefix<br>matching", "thickness": 12}}
+        marker |= {
+            "colorbar": {"title": {"text": "prefix matching", "side": "right"}, "thickness": 12}
+        }
     trace = go.Scatter(
         x=ov.tolist(),
         y=qk.tolist(),
@@ -119,6 +121,26 @@ def induction_plane(
         xaxis={"title": "OV positivity (copies)", "range": [-1.08, 1.08]},
         yaxis={"title": "QK positivity (matches)", "range": [-1.08, 1.08]},
     )
+
+
+def head_scatter(heads: Sequence[str], title: str) -> go.Figure:
+    """A frame for the page to fill: a trace for all heads, and one for the open head."""
+    shared = {
+        "hovertemplate": "%{customdata}: %{x:.3f}, %{y:.3f}<extra></extra>",
+        "cliponaxis": False,
+    }
+    points = go.Scatter(
+        customdata=list(heads),
+        mode="markers",
+        marker={"color": BLUE, "size": 8, "opacity": 0.6},
+        **shared,
+    )
+    chosen = go.Scatter(
+        mode="markers",
+        marker={"color": ORANGE, "size": 12},
+        **shared,
+    )
+    return framed([points, chosen], title, xaxis={"title": "x"}, yaxis={"title": "y"})
 
 
 def composition_graph(
@@ -194,6 +216,7 @@ def framed(traces: list[Any], title: str, **layout: Any) -> go.Figure:
         "title": {"text": for_plotly(title), "font": {"size": 15}},
         "template": "plotly_white",
         "showlegend": False,
+        "barmode": "overlay",
         "margin": {"l": 55, "r": 25, "t": 55, "b": 50},
     }
     return go.Figure(traces, shared | layout)
