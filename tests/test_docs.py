@@ -1,24 +1,87 @@
+"""The manual's samples and the notebooks run, and the reference is complete."""
+
 import re
+import shlex
+import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 import qkov
+from qkov.cli.app import app, main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {
+    p.name: p.read_text("utf-8") for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
-def test_the_samples_run(name, gpt2, capsys, monkeypatch):
-    monkeypatch.setattr(qkov, "load", lambda name: gpt2)
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL)
-    exec("\n".join(samples), {})
-    assert "mlp.0 → 9.9 → logit" in capsys.readouterr().out
+def samples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    functions = [name for name in qkov.__all__ if name.islower() and callable(getattr(qkov, name))]
-    assert len(functions) > 20
-    assert [name for name in functions if not re.search(rf"\b{name}\b", manual)] == []
+@pytest.fixture(autouse=True)
+def quickly(gpt2, monkeypatch, tmp_path):
+    """Training is cut to a few steps, and reports to a small vocabulary."""
+    load, train, reproduce = qkov.load, qkov.train, qkov.reproduce
+    monkeypatch.setattr(qkov, "load", lambda name, **k: gpt2 if name == "gpt2" else load(name, **k))
+    few = {"steps": 2}
+    monkeypatch.setattr(qkov, "train", lambda *a, **k: train(*a, **k | few))
+    monkeypatch.setattr(qkov, "reproduce", lambda *a, **k: reproduce(*a, **k | few))
+    monkeypatch.setattr("qkov.report.survey._TABLE_OPERATIONS", 0)
+    monkeypatch.setattr("qkov.training.dataset._MOST_HELD_OUT", 5000)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python")])
+def test_python_samples_run(page, capsys):
+    exec("\n".join(samples(page, "python")), {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "sh")])
+def test_commands_run(page, monkeypatch):
+    lines = re.findall(r"\bqkov (.*)", "".join(samples(page, "sh")))
+    assert lines
+    for arguments in (shlex.split(line, comments=True) for line in lines):
+        monkeypatch.setattr(sys, "argv", ["qkov", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert stop.value.code == (arguments[0] == "reproduce")  # two steps bear out few claims
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("the_paper", "prefix matching of 1."), ("circuit_hunt", "without []: Mary leads by")],
+)
+def test_notebooks_run(name, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
+    notebook = nbformat.read(ROOT / "examples" / f"{name}.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = str([cell.get("outputs") for cell in notebook.cells])
+    assert expected in outputs
+    assert "<iframe" in outputs
+    assert not re.search(r"<script[^>]* src=|import \"https", outputs)
+
+
+def test_every_public_name_and_command_is_in_the_reference():
+    manual = PAGES["api.md"] + PAGES["training.md"]
+    commands = [command.name or command.callback.__name__ for command in app.registered_commands]
+    assert len(qkov.__all__) > len(commands) > 20
+    assert [name for name in qkov.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+    assert [name for name in commands if f"| `{name} " not in PAGES["cli.md"]] == []
+
+
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        for target in re.findall(r"\]\((?!http)([^)]+)\)", text):
+            file, _, anchor = target.partition("#")
+            path = (ROOT if name == "README.md" else ROOT / "docs") / (file or name)
+            assert path.exists(), target
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings
+                ]

@@ -38,10 +38,12 @@ def in_each_process(folder, output):
     type(model.forward()).layer = lambda *given: n_layers.append(1) or layer(*given)
     with qkov.sharded():
         results = analyses(model) | {"layers run together": len(n_layers)}
-        try:
-            qkov.term_importance(model, "the cat" + " sat" * int(rank))
-        except qkov.InputError as error:
-            results["refusal"] = str(error)
+        own_text, own_model = [1, 2, 3][:: (-1) ** int(rank)], samples.attention_only(int(rank))
+        for given in [(model, own_text), (own_model, [1, 2, 3])]:
+            try:
+                qkov.ablate_heads(*given)
+            except qkov.InputError as error:
+                results.setdefault("refusals", []).append(str(error))
     n_layers.clear()
     results["alone"] = analyses(model) if rank == "0" else None  # the other does not join in
     results["layers run alone"] = len(n_layers)
@@ -79,7 +81,7 @@ def test_sweeps_and_training_are_shared(folder, tmp_path):
     for results in (first, second):
         for name, expected in first["alone"].items():
             assert_close(results[name], expected, 1e-5)
-        assert "the same text" in results["refusal"]
+        assert ["the same model and text" in each for each in results["refusals"]] == [True, True]
         assert results["layers run together"] < 0.7 * first["layers run alone"]
     alone = qkov.train([samples.PROSE * 100], output=tmp_path / "alone", **RECIPE)
     untrained, together = (qkov.load(tmp_path / "run", revision=r) for r in ("step0", None))

@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, least_bytes: int = 0) -> Iterator[BinaryIO]:
     """Opens a draft at once, so a bad path shows before long work. Success moves it into place."""
     target = expanded(path).resolve()
     draft = target.parent / f".{target.name[:100]}.{os.getpid()}.qkov-part"
@@ -24,6 +25,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if target.exists() and not target.is_file():
             raise InputError(f"Cannot write {path}: it is not a regular file. Give a file name.")
         with draft.open("wb") as file:
+            check_room(target.parent, least_bytes)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -33,6 +35,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def check_room(folder: Path, n_bytes: int) -> None:
+    """So that a full disk shows before long work."""
+    if (free := shutil.disk_usage(folder).free) < n_bytes:
+        raise InputError(
+            f"The disk that holds {folder} has {free / 1e6:,.1f} MB free, and this needs "
+            f"{n_bytes / 1e6:,.1f} MB. Free some space, or choose another path."
+        )
 
 
 def write_whole(path: Path, content: bytes | str) -> None:

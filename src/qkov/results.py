@@ -111,10 +111,10 @@ def pair_table(title: str, **scores: Tensor) -> Table:
 def offset_notes(offset: Offset | None) -> list[str]:
     if offset is None:
         return []
-    holds = "is averaged over" if isinstance(offset, range) and len(offset) > 1 else "holds at"
-    return [
-        f"Positions are rotary: QK {holds} {describe(offset)}, query position minus key position."
-    ]
+    holds = f"holds at {describe(offset)}"
+    if isinstance(offset, range) and len(offset) > 1:
+        holds = f"is averaged over {describe(offset)}, as far as any sliding window reaches"
+    return [f"Positions are rotary: QK {holds}. An offset is query position minus key position."]
 
 
 def embedding_notes(embedding: str) -> list[str]:

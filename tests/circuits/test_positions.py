@@ -91,6 +91,21 @@ def test_offsets_that_cannot_be(offset, message):
         samples.family_model("gemma2").head("0.0").qk(offset)
 
 
+def test_results_name_the_offsets_that_a_window_leaves():
+    model, many = samples.family_model("gemma2"), range(1, 51)
+    assert qkov.qk_by_frequency(model, "0.0", offset=many).offset == range(1, 4)
+    assert qkov.circuit_rows(model, "2.0", "QK", [1], offset=many).offset == range(1, 4)
+    assert "any sliding window" in qkov.induction_test(model, "0.0").notes()[1]
+
+
+def test_the_qk_trace_ignores_a_scale_that_the_qk_norm_removes():
+    reference, traces = samples.hf_model("qwen3", attention_bias=False), []
+    for _ in range(2):
+        reference.model.layers[1].self_attn.q_proj.weight.data *= 10
+        traces.append(qkov.measure_training(qkov.load(reference), samples.ids(2, 40)).qk_trace)
+    torch.testing.assert_close(*traces, rtol=1e-3, atol=1e-3)
+
+
 def test_a_key_outside_the_window_has_no_score():
     with pytest.raises(qkov.InputError, match=r"sliding window.*from 3 to 6"):
         qkov.expand_score(samples.family_model("gemma2"), samples.ids(7), "0.0", 6, 2)

@@ -144,7 +144,7 @@ def test_a_config_that_leaves_out_every_default(family):
 
 
 def test_the_language_model_of_a_gemma_that_reads_images(tmp_path):
-    text = samples.hf_model("gemma3", final_logit_softcapping=None)
+    text = samples.hf_model("gemma3", final_logit_softcapping=None, bos_token_id=2)
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
     config = transformers.Gemma3Config(
@@ -156,6 +156,7 @@ def test_the_language_model_of_a_gemma_that_reads_images(tmp_path):
     text.set_attn_implementation("eager")
     for source in (whole, tmp_path):
         assert_matches(qkov.load(source), text, samples.ids(1, 12))
+        assert qkov.load(source).vocabulary.start_id == 2
 
 
 def test_longrope_follows_each_text_s_own_length():
@@ -214,6 +215,13 @@ def test_a_model_too_large_to_keep_is_read_anew(folder, tiny, monkeypatch):
     model = qkov.load(folder, dtype="float64")
     assert model.weights.attention(0).W_Q is not model.weights.attention(0).W_Q
     assert_close(model("the cat"), tiny("the cat"), 1e-4)
+
+
+def test_gpt2_s_tokenizer_from_its_two_older_files(gpt2, tmp_path):
+    samples.hf_model("neo", vocab_size=50257, bos_token_id=50256).save_pretrained(tmp_path)
+    gpt2.vocabulary.tokenizer.model.save(str(tmp_path))
+    text = "It's 9°C,\n  isn't it?<|endoftext|>Yes"
+    assert qkov.load(tmp_path).tokens(text) == gpt2.tokens(text)
 
 
 def test_tokenizers(scratch, folder, tiny):

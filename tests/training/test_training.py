@@ -9,6 +9,7 @@ import time
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import samples
 import torch
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 
 import qkov
 from qkov.loading import checkpoint
+from qkov.model.rotary import Rotary
 from qkov.training import run_folder
 from qkov.training.dataset import prepare
 from qkov.training.learner import Learner
@@ -157,6 +159,31 @@ def test_another_run_is_never_overwritten(run, change, message):
     with pytest.raises(qkov.InputError, match=message):
         train(run, **change)
     assert contents(run) == before
+
+
+def test_a_new_run_does_not_take_up_an_earlier_one_s_state(run, tmp_path):
+    (tmp_path / run_folder.WORK).mkdir()
+    other = Learner(qkov.Recipe(**SMALL, seed=9), torch.ones(300).long(), torch.device("cpu"))
+    run_folder.save_state(tmp_path, other, 8)
+    train(tmp_path)
+    assert contents(tmp_path) == contents(run)
+
+
+def test_numpy_s_numbers_serve_as_settings(run, tmp_path):
+    train(tmp_path, seed=np.int64(0), learning_rate=np.float32(1))
+    assert contents(tmp_path) == contents(run)
+    snapshots = [qkov.load(tmp_path, revision=f"step{step}") for step in (0, 4, 12)]
+    assert qkov.measure_training(snapshots, qkov.read_held_out(tmp_path)).steps == [0, 4, 12]
+
+
+def test_half_a_character_is_refused_with_its_line(tmp_path):
+    with pytest.raises(qkov.InputError, match="line 2 is not valid text"):
+        train(tmp_path, ["whole", "a\ud800b"])
+
+
+def test_rotary_angles_keep_their_precision_in_bfloat16():
+    rotary, x, at = Rotary((1.0, 0.3)), torch.ones(1, 4), torch.tensor([1001])
+    assert_close(rotary.turn(x.bfloat16(), at, at), rotary.turn(x.double(), at, at), 0.02)
 
 
 def test_a_folder_in_use_is_left_alone(tmp_path):

@@ -81,7 +81,8 @@ def patch_heads(
         compared.append(_one_each(model, distractors, "distractor", n_prompts))
     tokens = torch.stack(compared, dim=1).to(model.device)
 
-    check_agreed("prompts and answers", [ids.tolist() for ids in (good.ids, bad.ids, tokens)])
+    given = [ids.tolist() for ids in (good.ids, bad.ids, tokens)]
+    check_agreed("model, prompts and answers", (model.fingerprint, given))
     sums, plain = model.zeros(len(model.layers), model.config.n_heads), model.zeros(2)
     for rows in _groups(model, good):
         last = good.lengths[rows] - 1

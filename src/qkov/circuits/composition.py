@@ -19,7 +19,7 @@ from qkov.model.head import HeadLike, parse_head
 from qkov.model.model import Model, analysis
 from qkov.model.offsets import Offset, check_visible, describe
 from qkov.model.steps import read_heads
-from qkov.processes import is_mine, summed
+from qkov.processes import check_agreed, is_mine, summed
 from qkov.progress import track
 from qkov.results import Result, offset_notes, pair_table, reader_is_later, result
 from qkov.views import figures, widgets
@@ -87,13 +87,13 @@ def composition_scores(model: Model, kind: Kind, *, offset: Offset = 0) -> Compo
     the root mean square of the score between Gaussian factors.
     """
     check_choice("The kind of composition", kind, KINDS)
-    check_visible(0 if kind == "V" else offset, model.config)
+    check_visible(0 if kind == "V" else offset, model.config, model.layers[1:])
 
     def written(attention: FoldedAttention) -> Tensor:
         return _at_unit_norm(LowRank(attention.W_V, attention.W_O).row_space())
 
     def read(attention: FoldedAttention) -> RowScores:
-        return Readers(attention, kind, offset).squared_shares
+        return Readers(attention, kind, offset if attention.layer else 0).squared_shares
 
     squares = between_layers(model, f"{kind}-composition", written, read)
     return CompositionScores(
@@ -116,6 +116,7 @@ def between_layers(
     """
     n_layers, n_heads = model.config.n_layers, model.config.n_heads
     values = model.zeros(n_layers, n_heads, n_layers, n_heads)
+    check_agreed("model", (model.fingerprint, description))
     writers: dict[int, Tensor] = {}
     for layer in track(model.layers, description):
         attention = model.attention(layer)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from math import sqrt
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -93,13 +94,13 @@ def _count(model: Model, corpus: Documents) -> Int[Tensor, " vocab"]:
 
 def encoded_share(model: Model, texts: Iterable[str], description: str) -> Iterator[Tensor]:
     """The ids of each text that falls to this process."""
-    unread, n_characters, job = iter(track(texts, description)), 0, 0
+    unread, checksum, job = iter(track(texts, description)), 0, 0
     while group := list(islice(unread, _TEXTS_AT_ONCE)):
         if is_mine(job):
             rows = model.vocabulary.encode(group)
             yield from (torch.from_numpy(np.array(row, dtype=np.int64)) for row in rows)
-        n_characters, job = n_characters + sum(map(len, group)), job + 1
-    check_agreed("corpus", n_characters)
+        checksum, job = crc32("".join(group).encode(errors="replace"), checksum), job + 1
+    check_agreed("model and corpus", (model.fingerprint, checksum))
 
 
 def _zipf(model: Model) -> Float[Tensor, " vocab"]:

@@ -8,12 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.circuits.copying import CopyingScores, copying_scores
+from qkov.circuits.mean_field import sample_tokens
 from qkov.circuits.round_trips import embedding_gram
 from qkov.errors import InputError
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear, matmul
 from qkov.linalg.scores import positivity
 from qkov.model.embedding import EmbeddingKind
+from qkov.model.folding import normalised
 from qkov.model.head import HeadLike
 from qkov.model.model import Model, analysis
 from qkov.model.offsets import EARLIER, Offset, describe
@@ -22,6 +24,8 @@ from qkov.progress import track
 from qkov.results import Result, embedding_notes, head_table, offset_notes, result
 from qkov.views import figures
 from qkov.views.table import Table
+
+_N_SAMPLED = 256
 
 
 @result
@@ -111,13 +115,19 @@ def induction_test(
 def qk_traces(
     model: Model, previous_token: Float[Tensor, "layer head"]
 ) -> Float[Tensor, "layer head"]:
-    """tr Σ_e previous_token[e] · W_E W_QK (W_E W_OV^e)ᵀ over earlier heads e (Olsson et al.)."""
+    """tr Σ_e previous_token[e] · W_E W_QK (W_E W_OV^e)ᵀ over earlier heads e (Olsson et al.).
+
+    Under a QK-norm, each head's trace is divided by the mean scales of its queries and keys.
+    """
+    tokens = normalised(model.embeddings(sample_tokens(model, _N_SAMPLED, 0)), model.config)
     gram = embedding_gram(model, model.token_vectors("raw", 0))
     moved, traces = torch.zeros_like(gram), torch.zeros_like(previous_token)
     for layer in model.layers:
         attention = model.attention(layer)
         keys = matmul(moved, attention.W_K)
         traces[layer] = (matmul(gram, attention.turned(attention.W_Q, EARLIER)) * keys).sum((1, 2))
+        for scales in (attention.own_scales("Q", tokens), attention.own_scales("K", tokens)):
+            traces[layer] /= scales.mean((1, 2))
         weighted = attention.W_V * previous_token[layer, :, None, None]
         moved += write_heads(weighted, attention.W_O)
     return traces

@@ -33,7 +33,7 @@ class RotaryPairs(Result):
         Tensor, " pair"
     ]  # the mean token's score is Σ swing · cos(frequency (offset − peak))
     peak: Float[Tensor, " pair"]  # the offset nearest 0 at which each pair's term is largest
-    offset: Offset
+    offset: Offset | None
     seed: int
 
     def table(self) -> Table:
@@ -90,6 +90,6 @@ def qk_by_frequency(
         unrotated=rest,
         swing=of.scale * rotary.amplitude**2 * (q * k).abs(),
         peak=(k * q.conj()).angle() / frequencies,
-        offset=offset,
+        offset=model.rotary_offset(offset, of.layer),
         seed=seed,
     )

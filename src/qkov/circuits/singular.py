@@ -133,7 +133,7 @@ def directions_of_layer(
             right=right[i],
             left_ids=left_ids[i],
             right_ids=right_ids[i],
-            offset=model.rotary_offset(offset) if kind == "QK" else None,
+            offset=model.rotary_offset(offset, layer) if kind == "QK" else None,
             embedding=sides.vectors(layer).kind,
             vocabulary_note=sides.note,
             vocabulary=model.vocabulary,

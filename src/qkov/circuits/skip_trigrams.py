@@ -17,7 +17,7 @@ from qkov.linalg.topk import row_maxima
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import Head, HeadLike
 from qkov.model.model import Model, analysis
-from qkov.model.offsets import EARLIER, Offset, visible
+from qkov.model.offsets import EARLIER, Offset
 from qkov.results import Result, embedding_notes, offset_notes, result
 from qkov.text.batch import Text, token_ids
 from qkov.text.token import Token
@@ -124,8 +124,8 @@ def trigrams_of_layer(
     check_at_least("The number of sources", n_sources, 1)
     check_at_least("k", k, 1)
     layer, k, weights = heads[0].layer, min(k, len(sides.ids)), sides.probabilities**FREQUENCY_POWER
-    attention, offsets = model.attention(layer), visible(offset, model.config, layer)
-    W_Q = attention.turned(attention.W_Q, offsets) * heads[0].scale
+    attention = model.attention(layer)
+    W_Q = attention.turned(attention.W_Q, offset) * heads[0].scale
     ids = sides.ids if sources is None else token_ids(sources, model.vocabulary).to(model.device)
     tokens = sides.inputs(layer)
     x = tokens if sources is None else sides.inputs(layer, ids)
@@ -154,7 +154,7 @@ def trigrams_of_layer(
             qk=weighted_qk / weights[sides.ids[destinations]],
             out_ids=sides.ids[outs],
             ov=ov_values,
-            offset=model.rotary_offset(offsets if isinstance(offset, range) else offset),
+            offset=model.rotary_offset(offset, layer),
             embedding=sides.vectors(layer).kind,
             n_tokens=len(sides.ids),
             vocabulary_note=sides.note,

@@ -140,7 +140,7 @@ def circuit_rows(
         names,
         notes + model.key_notes(of.layer) * (kind == "QK"),
         largest=largest,
-        offset=model.rotary_offset(offset) if kind == "QK" else None,
+        offset=model.rotary_offset(offset, of.layer) if kind == "QK" else None,
     )
 
 

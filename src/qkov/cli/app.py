@@ -1,10 +1,12 @@
 """The `qkov` program."""
 
+import errno
 import io
+import re
 import sys
 from contextlib import ExitStack, redirect_stdout
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -20,6 +22,8 @@ from qkov.cli.command import app
 from qkov.errors import QkovError
 from qkov.processes import is_first, sharded
 from qkov.views.tokens import printable
+
+_OUT_OF_MEMORY = re.compile("allocate memory|out of memory|bad_alloc")
 
 
 def _print_version(is_asked: bool) -> None:
@@ -46,5 +50,18 @@ def main() -> None:
                 quiet.enter_context(redirect_stdout(io.StringIO()))
             app(prog_name="qkov")
     except QkovError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        _fail("Out of memory. Use a shorter text or a smaller model, or free some memory.")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise
+        sys.stdout = io.StringIO()  # or Python would try the same write again as it exits
+        _fail(f"Cannot write the output: {error.strerror}.")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_LINES = 15
 def show(results: "list[Result]", as_json: bool, n_rows: int = 20) -> None:
     if as_json:
         content = [result.to_dict() for result in results]
-        print(json.dumps(content[0] if len(content) == 1 else content))
+        print(json.dumps(content[0] if len(content) == 1 else content), flush=True)
         return
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     for i, result in enumerate(results):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def _print_findings(written: tuple[Path, list[str]]) -> None:
     path, findings = written
-    print(*findings, sep="\n")
+    print(*findings, sep="\n", flush=True)
     print(f"Wrote {path}", file=sys.stderr)
 
 

@@ -103,6 +103,7 @@ def read_model(
         built,
         name=str(path) + f" at step {step} of {n_steps}" * (step < n_steps),
         folder=path.resolve(),
+        step=step,
         weights=Weights(built.weights.stored, dtype, device),
         vocabulary=Vocabulary(built.config.d_vocab, tokenizer, config["start_token_id"], counts),
     )

@@ -155,7 +155,7 @@ def _with_tokenizer(source: str | os.PathLike[str], revision: str | None = None)
     """The place, if it is still there and has a tokenizer. A model can do without one."""
     try:
         files = locate(source, revision)
-        return files if files.find("tokenizer.json") else None
+        return files if files.find("tokenizer.json") or files.find("merges.txt") else None
     except LoadError:
         return None
 

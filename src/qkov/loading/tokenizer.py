@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from qkov.errors import LoadError
 from qkov.loading.files import Files, locate
@@ -11,6 +11,7 @@ from qkov.loading.settings import Settings
 from qkov.text.vocabulary import Vocabulary
 
 _ROLES = ("bos_token", "eos_token")  # the start token, then its stand-in
+_END_OF_TEXT = "<|endoftext|>"
 
 
 def read_vocabulary(source: Any, settings: Settings, size: int, is_required: bool) -> Vocabulary:
@@ -38,13 +39,29 @@ def _find_tokenizer(source: Any) -> tuple[Tokenizer | None, dict[str, Any]]:
 
 
 def _from_files(files: Files) -> tuple[Tokenizer | None, dict[str, Any]]:
-    if (path := files.find("tokenizer.json")) is None:
-        return None, {}
+    path, names = files.find("tokenizer.json"), files.read_json("tokenizer_config.json") or {}
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        if path is None:
+            return _gpt2_s_two_files(files, names), names
+        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig")), names
     except Exception as error:  # tokenizers raises the bare class
-        raise LoadError(f"Cannot read the tokenizer {path}: {error}") from error
-    return tokenizer, files.read_json("tokenizer_config.json") or {}
+        raise LoadError(f"Cannot read the tokenizer {path or files.name}: {error}") from error
+
+
+def _gpt2_s_two_files(files: Files, names: dict[str, Any]) -> Tokenizer | None:
+    """All that older GPT-2 and GPT-Neo checkpoints have. Other classes split text differently."""
+    is_plain = names.get("tokenizer_class", "GPT2Tokenizer").startswith("GPT2Tokenizer")
+    if not (
+        is_plain and (vocab := files.find("vocab.json")) and (merges := files.find("merges.txt"))
+    ):
+        return None
+    tokenizer = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+    has_space = bool(names.get("add_prefix_space"))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=has_space)
+    if files.find("added_tokens.json") or tokenizer.token_to_id(_END_OF_TEXT) is None:
+        return None
+    tokenizer.add_special_tokens([_END_OF_TEXT])
+    return tokenizer
 
 
 def _from_object(source: Any) -> tuple[Tokenizer | None, dict[str, Any]]:

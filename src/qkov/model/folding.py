@@ -64,7 +64,7 @@ class FoldedAttention:
 
     def __init__(self, weights: Weights, config: Config, layer: int) -> None:
         self.raw = weights.attention(layer)
-        self._config, self._layer = config, layer
+        self._config, self.layer = config, layer
 
     @cached_property
     def W_Q(self) -> Float[Tensor, "head d_model d_head"]:
@@ -109,8 +109,8 @@ class FoldedAttention:
         self, queries: Float[Tensor, "*batch d_head"], offset: Offset
     ) -> Float[Tensor, "*batch d_head"]:
         """queries R(offset), for a query `offset` positions after its key."""
-        rotary = self._config.scoring[self._layer].rotary
-        return rotary.across(queries, visible(offset, self._config, self._layer))
+        rotary = self._config.scoring[self.layer].rotary
+        return rotary.across(queries, visible(offset, self._config, self.layer))
 
     def own_scales(
         self, side: Side, x: Float[Tensor, "token d_model"]

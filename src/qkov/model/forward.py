@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from qkov.errors import check_fits
 from qkov.linalg.products import ACTIVATIONS, linear
 from qkov.linalg.scores import centre, soft_cap
 from qkov.model.config import Config, NormKind
@@ -23,6 +24,7 @@ from qkov.model.weights import Attention, Reader, Sublayer, Weights
 
 Stream = Float[Tensor, "batch pos d_model"]
 ByHead = Float[Tensor, "batch head _pos d_head"]
+_FEWER = "Run fewer or shorter texts at once."
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Forward:
         return self.resume(self.embed(ids), 0)
 
     def embed(self, ids: Int[Tensor, "batch pos"]) -> Stream:
+        width = max(self.config.d_model, self.config.d_mlp)
+        check_fits(ids.numel() * width, "One layer's activations", _FEWER)
         x = self.embed_tokens(ids)
         return x + self._position_vectors(x) if self.config.positions == "learned" else x
 
@@ -138,10 +142,12 @@ class Forward:
         # On the CPU, torch's fused kernel is several times slower in bfloat16 than plain products.
         if not (is_watched or scoring.cap or (q.is_cpu and q.dtype == torch.bfloat16)):
             is_plain = not self.first_position and len(keys) <= reach
+            check_fits(0 if is_plain else len(queries) * len(keys), "The window's mask", _FEWER)
             visible = None if is_plain else ~hidden_keys(queries, keys, reach)
             return functional.scaled_dot_product_attention(
                 q, k, v, visible, is_causal=is_plain, scale=scoring.scale
             )
+        check_fits(q.shape[:3].numel() * len(keys), "One layer's attention patterns", _FEWER)
         mask = torch.where(hidden_keys(queries, keys, reach), -torch.inf, 0).to(q)
         if scoring.cap:
             scores = soft_cap(q @ k.mT * scoring.scale, scoring.cap) + mask

@@ -21,7 +21,7 @@ from qkov.model.handmade import assemble
 from qkov.model.head import Head, HeadLike, parse_head
 from qkov.model.hooks import Hooks
 from qkov.model.offsets import Offset
-from qkov.model.run import Address, Edit, Run
+from qkov.model.run import Address, Edit, Run, check_logits_fit
 from qkov.model.weights import Weights
 from qkov.text.batch import Batch, Text, Texts, grouped, whole_rows, window_rows
 from qkov.text.corpus import names_files
@@ -43,6 +43,7 @@ class Model:
     weights: Weights
     vocabulary: Vocabulary
     folder: Path | None = None  # of the run that trained it, if qkov did
+    step: int | None = None  # of that run
 
     @classmethod
     def from_weights(cls, W_E: Tensor, W_U: Tensor, **options: Any) -> Model:
@@ -58,7 +59,10 @@ class Model:
 
     def __call__(self, text: Text, *, bos: bool = True) -> Float[Tensor, "batch pos vocab"]:
         """The original model's logits. Shorter texts are padded on the right."""
-        return self.run(text, bos=bos).logits
+        batch = self.batch(text, bos=bos)
+        check_logits_fit(batch.ids, self.config)
+        forward = self.forward(lengths=batch.lengths)
+        return forward.unembed(forward(batch.ids))
 
     def run(
         self,
@@ -132,6 +136,13 @@ class Model:
         """The length into which long text is cut."""
         return min(self.config.n_ctx, _LONGEST_WINDOW)
 
+    @property
+    def fingerprint(self) -> object:
+        """Tells one checkpoint from another, without reading either."""
+        stored = self.weights.stored
+        samples = [stored.unembedding.W_U[:, -1], *(part.W_O[0, 0] for part in stored.attention)]
+        return self.config, [sample[:8].tolist() for sample in samples]
+
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
 
@@ -193,12 +204,14 @@ class Model:
         except InputError as error:
             raise InputError(f"{error} The tokens are {self.vocabulary.spell(ids)}.") from None
 
-    def rotary_offset(self, offset: Offset) -> Offset | None:
-        """The offset that a QK result holds at, or None if it holds at all of them."""
+    def rotary_offset(self, offset: Offset, layer: int | None = None) -> Offset | None:
+        """What a QK result for one layer, or for all, holds at. None if it holds at any offset."""
         if self.config.positions != "rotary":
             return None
         if isinstance(offset, range):
-            return range(offset.start, min(offset.stop, self.config.n_ctx), offset.step)
+            layers = self.layers if layer is None else [layer]
+            reach = max(map(self.config.reach, layers), default=self.config.n_ctx)
+            return range(offset.start, min(offset.stop, reach), offset.step)
         return int(offset)
 
     def _pad(self, rows: list[Tensor]) -> Batch:

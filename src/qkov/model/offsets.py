@@ -19,9 +19,10 @@ def visible(offset: Offset, config: Config, layer: int) -> range:
     return range(offsets.start, min(offsets.stop, reach), offsets.step)
 
 
-def check_visible(offset: Offset, config: Config) -> None:
-    """In every layer, before any work."""
-    for layer in range(config.n_layers):
+def check_visible(offset: Offset, config: Config, layers: range) -> None:
+    """Before any work."""
+    as_range(offset)
+    for layer in layers:
         visible(offset, config, layer)
 
 

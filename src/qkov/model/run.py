@@ -112,11 +112,7 @@ class Run:
 
     @cached_property
     def logits(self) -> Float[Tensor, "batch pos vocab"]:
-        check_fits(
-            self.ids.numel() * self._forward.config.d_vocab,
-            "The logits",
-            "Run fewer texts at once.",
-        )
+        check_logits_fit(self.ids, self._forward.config)
         return self._forward.unembed(self._final)
 
     @cached_property
@@ -142,6 +138,11 @@ class Run:
         sizes = vars(config) | dict.fromkeys(["pos", "query", "key"], n_positions)
         sizes |= {"batch": n_texts, "head": config.n_heads if at.head is None else 1, "1": 1}
         return len(at.layers) * int(prod(sizes[axis] for axis in SITES[at.site].split()))
+
+
+def check_logits_fit(ids: Int[Tensor, "batch pos"], config: Config) -> None:
+    instead = "Run fewer texts at once, or for the loss use model.run(text).loss."
+    check_fits(ids.numel() * config.d_vocab, "The logits", instead)
 
 
 def _addresses(keep: Address | Iterable[Address]) -> Iterable[Address]:

@@ -17,6 +17,7 @@ from qkov.report.survey import ROLE_THRESHOLD, Survey, ranked, survey
 from qkov.text.batch import Text
 from qkov.views.page import View, render
 
+_LEAST_BYTES = 5_000_000  # Plotly's share of the page
 _WITHOUT_PLOTS = {"findings", "composition", "texts", "direct"}
 _CHOICES = {"map": "prefix_matching", "x": "positivity", "y": "prefix_matching"}
 _CHOICES |= {"kind": "K", "text": "0", "mode": "raw"}
@@ -105,7 +106,7 @@ def write_report(
     seed: int = 0,
 ) -> list[str]:
     """Write what `explore` gives, and return its findings. A bad path fails before any work."""
-    with replacing(Path(path)) as file:
+    with replacing(Path(path), _LEAST_BYTES) as file:
         explorer = explore(model, texts=texts, corpus=corpus, vocab_limit=vocab_limit, seed=seed)
         file.write(explorer.view().html.encode())
     return explorer.findings

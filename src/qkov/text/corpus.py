@@ -17,6 +17,7 @@ PathLike = str | os.PathLike[str]
 
 _PASSAGE = 2**18  # characters
 _FILE_NAME = re.compile(r"\S*(/\S*|\.(txt|jsonl?|gz|md|py))", re.IGNORECASE)
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
 
 
@@ -137,6 +138,8 @@ def _records(stream: TextIO, file: Path, field: str) -> Iterator[str]:
                 f"{where} has no text in the field {field!r}; it has {found}. "
                 "Name the right one with field= or --field."
             )
+        if _HALF_A_CHARACTER.search(record[field]):
+            raise InputError(f"{where} is not valid text: an escape gives half of a character.")
         yield record[field]
 
 

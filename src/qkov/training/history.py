@@ -46,7 +46,7 @@ class History(Result):
     """Each field's first axis runs over the checkpoints."""
 
     names: list[str]
-    steps: list[int]  # from names such as step1000, or else 0, 1, …
+    steps: list[int]  # from the runs or from names such as step1000, or else 0, 1, …
     in_context: list[InContextLearning]
     prefix_matching: Float[Tensor, "checkpoint layer head"]
     previous_token: Float[Tensor, "checkpoint layer head"]
@@ -166,7 +166,7 @@ def measure_training(
     """
     series = _series(checkpoints, revisions)
     windows: Int[Tensor, "example pos"] | None = None
-    names, measures, shapes = [], [], set()
+    names, numbers, measures, shapes = [], [], [], set()
     for source, revision in track(series, "Measuring checkpoints"):
         model = (
             source if isinstance(source, Model) else load(source, revision=revision, device=device)
@@ -181,11 +181,12 @@ def measure_training(
         with shown_by(None):
             measures.append(_measure(model, windows, seed))
         names.append(revision or model.name)
+        numbers.append(names[-1].removeprefix("step") if model.step is None else str(model.step))
     in_context, prefix, previous, traces = zip(*measures, strict=True)
-    numbers = [name.removeprefix("step") for name in names]
+    has_steps = all(map(str.isdecimal, numbers)) and len(set(numbers)) == len(numbers)
     return History(
         names=names,
-        steps=list(map(int, numbers) if all(map(str.isdecimal, numbers)) else range(len(names))),
+        steps=list(map(int, numbers) if has_steps else range(len(names))),
         in_context=list(in_context),
         prefix_matching=torch.stack(prefix),
         previous_token=torch.stack(previous),

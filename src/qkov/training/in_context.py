@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
+from zlib import crc32
 
 import plotly.graph_objects as go
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from qkov.activations.ablation import replacing_heads
 from qkov.errors import InputError
-from qkov.model.head import HeadLike
+from qkov.model.head import Head, HeadLike
 from qkov.model.loss import row_losses
 from qkov.model.model import BATCH_TOKENS, Model, analysis
 from qkov.processes import check_agreed, is_mine, summed
@@ -77,13 +78,14 @@ class InContextLearning(Result):
 
 @analysis
 def in_context_learning(
-    model: Model, text: Texts, *, ablate: Iterable[HeadLike] = (), bos: bool = True
+    model: Model, text: Texts, *, ablate: HeadLike | Iterable[HeadLike] = (), bos: bool = True
 ) -> InContextLearning:
     """The score of Olsson et al., on whole windows of the text. `ablate` zeroes some heads."""
-    heads = model.head_set(ablate) if (ablate := list(ablate)) else []
+    listed = [ablate] if isinstance(ablate, str | Head) else list(ablate)
+    heads = model.head_set(listed) if listed else []
     forward = model.forward(replacing_heads(model, heads))
     windows = examples(model, text, bos).to(model.device)
-    check_agreed("text", int(windows.sum()))
+    check_agreed("model and text", (model.fingerprint, listed, crc32(windows.cpu().numpy())))
     losses, n_rows = (
         model.zeros(*windows[:, 1:].shape),
         max(1, 2 * BATCH_TOKENS // windows.shape[1]),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -39,6 +39,9 @@ class Recipe:
         check_choice("precision", self.precision, get_args(Precision))
         if not (isinstance(self.learning_rate, Real) and self.learning_rate > 0):
             raise InputError(f"learning_rate must be positive, got {self.learning_rate!r}.")
+        check_choice("smeared_keys", self.smeared_keys, (False, True))
+        for field in fields(self):  # NumPy's numbers cannot go into the config
+            object.__setattr__(self, field.name, type(field.default)(getattr(self, field.name)))
 
     @property
     def n_windows(self) -> int:

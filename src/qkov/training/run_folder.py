@@ -19,6 +19,7 @@ from qkov.processes import check_agreed, failing_together, is_first
 from qkov.training.learner import Learner
 
 WORK = ".qkov"  # the lock, the tokenised corpus and the optimisers' state
+_STATE = f"{WORK}/state.safetensors"
 
 
 @contextmanager
@@ -72,16 +73,18 @@ def is_finished(folder: Path, n_steps: int) -> bool:
 
 
 def save_state(folder: Path, learner: Learner, step: int) -> None:
-    write_whole(
-        folder / WORK / "state.safetensors", save(learner.state() | {"step": torch.tensor(step)})
-    )
+    write_whole(folder / _STATE, save(learner.state() | {"step": torch.tensor(step)}))
+
+
+def discard_state(folder: Path) -> None:
+    (folder / _STATE).unlink(missing_ok=True)
 
 
 def restore_state(folder: Path, learner: Learner) -> int:
-    """The number of steps already taken."""
-    if not (path := folder / WORK / "state.safetensors").exists():
+    """The number of steps already taken. Only the config says whose state it is."""
+    if not ((folder / _STATE).exists() and (folder / "config.json").exists()):
         return 0
-    state = read_file(path)
+    state = read_file(folder / _STATE)
     step = int(state.pop("step"))
     learner.restore(state)
     return step

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from qkov.errors import InputError, check_choice
-from qkov.files import expanded
+from qkov.files import check_room, expanded
 from qkov.loading import checkpoint
 from qkov.loading.load import load, usable_device
 from qkov.model.model import Model
@@ -26,6 +26,7 @@ from qkov.training.recipe import Recipe
 from qkov.training.sources import Source, opened
 
 _SECONDS_BETWEEN_SAVES = 60
+_N_WORKING_COPIES = 6  # of the weights: the latest, and the optimisers' state with its draft
 
 
 @sharded()
@@ -63,7 +64,12 @@ def fit(source: Source, recipe: Recipe, folder: Path, cache: Path, device: torch
     counts = dataset.counts()
     learner = Learner(recipe, counts, device)
     done = run_folder.restore_state(folder, learner)
+    n_copies = sum(step > done for step in recipe.snapshot_steps()) + _N_WORKING_COPIES
+    check_room(folder, n_copies * sum(p.nbytes for p in learner.parameters.values()))
+    wait_for_all()  # to have read the folder
     if is_first():
+        if not done:
+            run_folder.discard_state(folder)
         checkpoint.write_description(
             folder,
             recipe.architecture,
@@ -77,6 +83,8 @@ def fit(source: Source, recipe: Recipe, folder: Path, cache: Path, device: torch
             checkpoint.write_weights(folder, 0, learner.tensors())
     with torch.enable_grad():
         _take_steps(learner, dataset, folder, done)
+    if is_first():
+        run_folder.discard_state(folder)
     wait_for_all()
 
 

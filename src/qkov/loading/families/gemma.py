@@ -24,6 +24,7 @@ def read_config(settings: Settings) -> Config:
         hidden_activation="gelu_pytorch_tanh",
         tie_word_embeddings=True,
         sliding_window=4096,
+        bos_token_id=2,
     )
     config = _second(settings) if settings.get("model_type", "") == "gemma2" else _third(settings)
     scale = settings.get("query_pre_attn_scalar", 256.0) ** -0.5

@@ -14,6 +14,7 @@ def read_config(settings: Settings) -> Config:
     text.refuse_other_maths("final_logit_softcapping")  # transformers drops it in this class only
     config = gemma.read_config(text)
     text.refuse_other_maths()
+    settings.values.setdefault("bos_token_id", text.values.get("bos_token_id"))
     return config
 
 

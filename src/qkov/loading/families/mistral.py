@@ -15,6 +15,7 @@ def read_config(settings: Settings) -> Config:
         num_key_value_heads=8,
         max_position_embeddings=131072,
         sliding_window=4096,
+        bos_token_id=1,
     )
     settings.refuse_other_maths("layer_types")  # transformers obeys it in some classes only
     return llama.with_windows(llama.read_config(settings), settings.optional("sliding_window", int))

@@ -18,6 +18,7 @@ def read_config(settings: Settings) -> Config:
         max_position_embeddings=4096,
         original_max_position_embeddings=4096,
         rms_norm_eps=1e-5,
+        bos_token_id=1,
     )
     # The published configs point to a copy of the code that transformers now includes.
     if str(settings.section("auto_map").get("AutoModelForCausalLM")).endswith(".Phi3ForCausalLM"):
