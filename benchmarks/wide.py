@@ -60,7 +60,9 @@ ON_TOKENS = {
     "ablate": lambda m, ids: qkov.ablate(m, ids, "1.1"),
     "term_importance": qkov.term_importance,
     "ablate_heads": qkov.ablate_heads,
-    "patch_heads": lambda m, ids: qkov.patch_heads(m, ids, ids.where(ids != ids[-8], 9), 3, 4),
+    "patch_heads": lambda m, ids: qkov.patch_heads(
+        m, ids, ids.index_fill(0, torch.tensor(-8), 9), 3, 4
+    ),
 }
 MINUTES_LONG = {"term_importance", "ablate_heads"}  # at 1,024 tokens in the two deep models
 TEXT = "'When John and Mary went to the store, John gave a drink to'"

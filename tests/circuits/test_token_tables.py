@@ -38,6 +38,14 @@ def test_skip_trigrams_follow_the_paper_s_recipe(kind):
     assert_close(chosen.qk, table.qk[[3, 0]])
 
 
+def test_ruling_sources_out_by_a_bound_changes_nothing(gpt2, monkeypatch):
+    def sources(is_screened):
+        monkeypatch.setattr("qkov.linalg.topk.is_fast_at_bfloat16", lambda device: is_screened)
+        return qkov.skip_trigrams(gpt2, "0.3", vocab_limit=3000).source_ids
+
+    assert torch.equal(sources(True), sources(False))
+
+
 def test_a_limited_vocabulary_is_kept_to_and_stated(tiny):
     table = qkov.skip_trigrams(tiny, "0.0", corpus=" cat cat cat dog dog mat", vocab_limit=2)
     assert set(table.to_frame()[["source", "destination", "out"]].to_numpy().flat) == {

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qkov import LowRank, QkovError, TooLargeError
-from qkov.linalg.products import ACTIVATIONS, linear
+from qkov.linalg.products import ACTIVATIONS, gram, linear
+from qkov.linalg.topk import row_ceilings
 
 sizes = st.integers(1, 7)
 batches = st.sampled_from([(), (2,), (2, 3)])
@@ -147,3 +148,10 @@ def test_screening_in_half_precision_never_changes_the_answer(shift, monkeypatch
     dense = left.double() @ right.double()
     assert_close(values, dense.topk(5).values, 1e-3)
     assert_close(values, dense.gather(1, columns), 1e-3)
+    slack = row_ceilings(left, right) - dense.amax(1).clamp(min=0)
+    assert 0 < slack.min() <= slack.max() < 0.02 * dense.abs().max()
+
+
+def test_a_gram_matrix_in_bands_and_blocks():
+    x = draw(900, 500)
+    assert_close(gram(x.float().split(400)), x.T @ x, 1e-3)

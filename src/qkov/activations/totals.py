@@ -34,7 +34,10 @@ def mean_over_tokens(
     for i, batch in enumerate(track(model.batches(text, bos=bos, split=split), description)):
         if shares_itself or is_mine(i):
             total += measure(batch)
-        n_tokens, checksum = n_tokens + len(batch.targets), crc32(batch.ids.cpu().numpy(), checksum)
+        n_tokens, checksum = (
+            n_tokens + len(batch.targets),
+            crc32(batch.ids.cpu().numpy().tobytes(), checksum),
+        )
     check_agreed("model and text", (model.fingerprint, description, shape, n_tokens, checksum))
     check_predicts(n_tokens)
     return (summed(total) / n_tokens).to(model.weights.dtype), n_tokens

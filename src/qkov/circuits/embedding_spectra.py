@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from qkov.linalg.products import linear
+from qkov.linalg.products import gram
 from qkov.linalg.scores import ratio
 from qkov.model.model import Model, analysis
 from qkov.model.weights import token_blocks
@@ -95,8 +95,5 @@ def _covariance(
     named = model.vocabulary.named.to(model.device)
     blocks = token_blocks(len(named))
     mean = torch.stack([rows(at)[named[at]].sum(0) for at in blocks]).sum(0) / named.sum()
-    total = model.zeros(len(mean), len(mean)).double()
-    for at in blocks:
-        centred = rows(at)[named[at]] - mean
-        total += linear(centred.T, centred)
+    total = gram(rows(at)[named[at]] - mean for at in blocks).double()
     return ratio(total, total.trace())

@@ -72,7 +72,7 @@ def token_frequencies(
     if corpus is None and model.vocabulary.counts is not None:
         weights, origin = model.vocabulary.counts, "that occur in the training corpus"
     elif corpus is None:
-        weights = _zipf(model)
+        weights = model.weights.derived(model.vocabulary, lambda: _zipf(model), is_small=True)
         origin = "that are readable and trained, with frequencies estimated from their ids"
     else:
         weights, origin = _count(model, corpus), "that occur in the corpus"

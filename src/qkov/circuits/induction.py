@@ -9,10 +9,9 @@ from torch import Tensor
 
 from qkov.circuits.copying import CopyingScores, copying_scores
 from qkov.circuits.mean_field import sample_tokens
-from qkov.circuits.round_trips import embedding_gram
 from qkov.errors import InputError
 from qkov.linalg.lowrank import LowRank
-from qkov.linalg.products import linear, matmul
+from qkov.linalg.products import gram, linear, matmul
 from qkov.linalg.scores import positivity
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.folding import normalised
@@ -120,12 +119,14 @@ def qk_traces(
     Under a QK-norm, each head's trace is divided by the mean scales of its queries and keys.
     """
     tokens = normalised(model.embeddings(sample_tokens(model, _N_SAMPLED, 0)), model.config)
-    gram = embedding_gram(model, model.token_vectors("raw", 0))
-    moved, traces = torch.zeros_like(gram), torch.zeros_like(previous_token)
+    W_E_W_E = gram(x for _, x in model.token_vectors("raw", 0).blocks())
+    moved, traces = torch.zeros_like(W_E_W_E), torch.zeros_like(previous_token)
     for layer in model.layers:
         attention = model.attention(layer)
         keys = matmul(moved, attention.W_K)
-        traces[layer] = (matmul(gram, attention.turned(attention.W_Q, EARLIER)) * keys).sum((1, 2))
+        traces[layer] = (matmul(W_E_W_E, attention.turned(attention.W_Q, EARLIER)) * keys).sum(
+            (1, 2)
+        )
         for scales in (attention.own_scales("Q", tokens), attention.own_scales("K", tokens)):
             traces[layer] /= scales.mean((1, 2))
         weighted = attention.W_V * previous_token[layer, :, None, None]

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from qkov.errors import check_at_least
 from qkov.linalg.lowrank import LowRank
-from qkov.linalg.products import linear
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.model import Model
 from qkov.model.steps import per_query_head, read_heads
 from qkov.progress import track
+
+_HEADS_AT_ONCE = 4  # enough to repay reading W_U
 
 
 def target_ranks(
@@ -57,5 +58,5 @@ def _top(
     if values.shape[1] <= values.shape[2]:  # fewer rows than the heads have dimensions
         rows = LowRank((values @ W_O).flatten(0, 1), W_U)
         return rows.topk(k)[1].view(*values.shape[:2], k)
-    circuits = (LowRank(v, linear(W_U.T, W.T).T) for v, W in zip(values, W_O, strict=True))
-    return torch.stack([circuit.topk(k)[1] for circuit in circuits])
+    groups = zip(values.split(_HEADS_AT_ONCE), W_O.split(_HEADS_AT_ONCE), strict=True)
+    return torch.cat([LowRank(v, read_heads(W_U.T, W.mT).mT).topk(k)[1] for v, W in groups])

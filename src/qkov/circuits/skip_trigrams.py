@@ -13,7 +13,7 @@ from qkov.circuits.token_sides import TokenSides
 from qkov.errors import check_at_least
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import linear
-from qkov.linalg.topk import row_maxima
+from qkov.linalg.topk import row_ceilings, row_maxima
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import Head, HeadLike
 from qkov.model.model import Model, analysis
@@ -140,16 +140,15 @@ def trigrams_of_layer(
         queries, keys, resting = (linear(y, W) / scale[head.index] for y, W, scale in compared)
         qk = LowRank(keys - resting, queries.T)  # [source, destination]
         ov = LowRank(linear(x, W_V), linear(sides.W_U.T, W_O.T).T)  # [source, out]
-        scores = _positive_maxima(qk) * _positive_maxima(ov) * weights[ids]
-        best = torch.arange(len(ids))
+        best = torch.arange(len(ids), device=model.device)
         if sources is None:
-            best = scores.argsort(descending=True, stable=True)[:n_sources]
+            best = _strongest(qk, ov, weights[ids], n_sources)
         weighted_qk, destinations = LowRank(qk.left[best], qk.right * weights[sides.ids]).topk(k)
         ov_values, outs = ov[best].topk(k)
         yield SkipTrigrams(
             head=str(head),
             source_ids=ids[best],
-            scores=scores[best],
+            scores=_scores(qk, ov, weights[ids], best),
             destination_ids=sides.ids[destinations],
             qk=weighted_qk / weights[sides.ids[destinations]],
             out_ids=sides.ids[outs],
@@ -163,6 +162,20 @@ def trigrams_of_layer(
         )
 
 
-def _positive_maxima(circuit: LowRank) -> Float[Tensor, " source"]:
+def _strongest(
+    qk: LowRank, ov: LowRank, weights: Float[Tensor, " source"], n: int
+) -> Int[Tensor, " best"]:
+    """Exactly the n with the highest scores, though most are ruled out by a bound."""
+    ceilings = row_ceilings(qk.left, qk.right) * row_ceilings(ov.left, ov.right) * weights
+    likely = ceilings.topk(min(n, len(weights))).indices
+    bar = _scores(qk, ov, weights, likely).min() * (1 - 1e-5)  # less any difference in rounding
+    possible = (ceilings >= bar).nonzero()[:, 0]
+    return possible[_scores(qk, ov, weights, possible).argsort(descending=True, stable=True)[:n]]
+
+
+def _scores(
+    qk: LowRank, ov: LowRank, weights: Float[Tensor, " source"], rows: Int[Tensor, " chosen"]
+) -> Float[Tensor, " chosen"]:
     """Clamped, or a source that is shunned and promotes nothing would rank high."""
-    return row_maxima(circuit.left, circuit.right).clamp(min=0)
+    most_qk, most_ov = (row_maxima(each.left[rows], each.right).clamp(min=0) for each in (qk, ov))
+    return most_qk * most_ov * weights[rows]

@@ -1,6 +1,8 @@
 """The `qkov` program."""
 
+import atexit
 import errno
+import gc
 import io
 import re
 import sys
@@ -42,6 +44,9 @@ def _program(
 
 
 def main() -> None:
+    # Collecting torch's many objects, as it loads and at exit, would add half a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # tokens may be in any script
     try:

@@ -1,6 +1,6 @@
 """The one place that picks a matrix-product back end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -31,6 +31,7 @@ _HAS_ONEDNN = (
 )
 # oneDNN compiles a kernel for each new shape, which a small product does not repay.
 _MIN_MULTIPLIES = 2**22
+_NARROWEST_BAND = 192
 
 # glibc maps fresh pages for any buffer larger than the largest that it has seen freed, up to
 # 32 MiB, and faulting them in can cost as much as a product. This one is never touched.
@@ -77,6 +78,18 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 2 and b.ndim > 2:
         return linear(b.mT, a.T).mT
     return a @ b
+
+
+def gram(blocks: Iterable[Float[Tensor, "_row column"]]) -> Float[Tensor, "column column"]:
+    """xᵀ x, from blocks of the rows of x. Only bands from the diagonal on are multiplied out."""
+    upper = torch.empty(0)
+    for x in blocks:
+        columns, n = x.T[None].contiguous()[0], x.shape[1]  # torch's 2-D transpose has one thread
+        upper, width = upper if len(upper) else x.new_zeros(n, n), max(_NARROWEST_BAND, n // 6)
+        for start in range(0, n, width):
+            band = slice(start, start + width)
+            upper[band, start:] += linear(columns[band], columns[start:].T)
+    return upper.triu() + upper.triu(1).T
 
 
 def is_fast_at_bfloat16(device: torch.device) -> bool:

@@ -12,6 +12,7 @@ from qkov.linalg.products import is_fast_at_bfloat16, linear_by_blocks
 _CPU_BLOCK = 2**22  # entries: a block is still in the cache when it is reduced
 _GPU_BLOCK = 2**27
 _RECHECK_ROWS = 512
+_ROUNDING = 1 + 2**-8  # of a result in bfloat16
 _GROUP = 64  # neighbouring columns that share one maximum
 
 
@@ -20,13 +21,25 @@ def row_blocks(
 ) -> Iterator[Float[Tensor, "_block column"]]:
     """left @ right, a few rows at a time."""
     n_entries = _CPU_BLOCK * 4 // left.itemsize if left.is_cpu else _GPU_BLOCK
-    return linear_by_blocks(left, right, max(1, n_entries // right.shape[1]))
+    # Each block reads all of the right factor, so it has at least half as many entries.
+    return linear_by_blocks(left, right, max(1, n_entries // right.shape[1], len(right) // 2))
 
 
 def row_maxima(
     left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"]
 ) -> Float[Tensor, " row"]:
     return torch.cat([block.amax(1) for block in row_blocks(left, right)])
+
+
+def row_ceilings(
+    left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"]
+) -> Float[Tensor, " row"]:
+    """For each row, a number a little above its largest entry and 0. Quicker than the maxima."""
+    if not _repays_screening(left, right, 1):
+        return row_maxima(left, right).clamp(min=0)
+    blocks, error = _in_half_precision(left, right.T.contiguous())
+    bits = torch.cat([block.amax(1) for block in blocks]).clamp(min=0)
+    return bits.view(torch.bfloat16).float() * _ROUNDING + error
 
 
 def row_topk(
@@ -47,6 +60,7 @@ def _repays_screening(left: Tensor, right: Tensor, n_candidates: int) -> bool:
         and left.dtype == torch.float32
         and not (left.requires_grad or right.requires_grad)
         and len(left) * right.shape[1] > _CPU_BLOCK
+        and len(left) > 4 * len(right)  # or rounding the right factor costs more than it saves
         and right.shape[1] > 4 * _GROUP * n_candidates
         and is_fast_at_bfloat16(left.device)
     )
@@ -60,20 +74,29 @@ def _screened(
 ) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"], Bool[Tensor, " row"]]:
     """Pick candidates in bfloat16 and compute them in full. Flags rows left in doubt."""
     vectors = right.T.contiguous()
-    half_left, half_vectors = left.bfloat16(), vectors.bfloat16()
-    # Positive floats sort as their bits do, and integers are reduced several times faster.
-    blocks = (block.view(torch.int16) for block in row_blocks(half_left, half_vectors.T))
-    bits, candidates = _topk_of_blocks(blocks, half_left.view(torch.int16), n_candidates)
+    blocks, error = _in_half_precision(left, vectors)
+    bits, candidates = _topk_of_blocks(blocks, left[:, :0].short(), n_candidates)
     pairs = zip(left.split(_RECHECK_ROWS), candidates.split(_RECHECK_ROWS), strict=True)
     exact = torch.cat([(embedding(at, vectors) * rows[:, None]).sum(2) for rows, at in pairs])
     values, places = exact.topk(k)
 
     # No other entry exceeds the last candidate by more than the rounding of it and of the factors.
     last = bits[:, -1].view(torch.bfloat16).float()
+    is_sure = (last > 0) & (last * _ROUNDING + error < values[:, -1])
+    return values, candidates.gather(1, places), ~is_sure
+
+
+def _in_half_precision(
+    left: Float[Tensor, "row inner"], vectors: Float[Tensor, "column inner"]
+) -> tuple[Iterator[Tensor], Float[Tensor, " row"]]:
+    """Blocks of the product's bits, and the most that rounding the factors moves a row's entries.
+
+    Positive floats sort as their bits do, and integers are reduced several times faster.
+    """
+    half_left, half_vectors = left.bfloat16(), vectors.bfloat16()
     error = (left - half_left).norm(dim=1) * vectors.norm(dim=1).max()
     error += half_left.float().norm(dim=1) * (vectors - half_vectors).norm(dim=1).max()
-    is_sure = (last > 0) & (last * (1 + 2**-8) + error < values[:, -1])
-    return values, candidates.gather(1, places), ~is_sure
+    return (block.view(torch.int16) for block in row_blocks(half_left, half_vectors.T)), error
 
 
 def _topk_of_blocks(blocks: Iterable[Tensor], like: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -137,7 +137,11 @@ class FoldedUnembedding:
         self._weights, self._config = weights, config
 
     def columns(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "d_model token"]:
-        return fold_reader(self.centred(ids), self.norm, self._config)
+        ids = torch.arange(self._config.d_vocab)[ids] if isinstance(ids, slice) else ids
+        rows = self._mean.new_empty(len(ids), self._config.d_model)
+        for at in token_blocks(len(ids)):  # which stay in the cache
+            rows[at] = fold_reader(self.centred(ids[at]), self.norm, self._config).T
+        return rows.T
 
     def bias(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, " token"]:
         return fold_bias(self.centred(ids), self.centred_bias(ids), self.norm)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 from zlib import crc32
 
 import plotly.graph_objects as go
@@ -81,11 +82,13 @@ def in_context_learning(
     model: Model, text: Texts, *, ablate: HeadLike | Iterable[HeadLike] = (), bos: bool = True
 ) -> InContextLearning:
     """The score of Olsson et al., on whole windows of the text. `ablate` zeroes some heads."""
-    listed = [ablate] if isinstance(ablate, str | Head) else list(ablate)
+    listed: list[Any] = [ablate] if isinstance(ablate, str | Head) else list(ablate)
     heads = model.head_set(listed) if listed else []
     forward = model.forward(replacing_heads(model, heads))
     windows = examples(model, text, bos).to(model.device)
-    check_agreed("model and text", (model.fingerprint, listed, crc32(windows.cpu().numpy())))
+    check_agreed(
+        "model and text", (model.fingerprint, listed, crc32(windows.cpu().numpy().tobytes()))
+    )
     losses, n_rows = (
         model.zeros(*windows[:, 1:].shape),
         max(1, 2 * BATCH_TOKENS // windows.shape[1]),
