@@ -46,7 +46,7 @@ ON_WEIGHTS = {
     "virtual_head": lambda m: qkov.virtual_head(m, "0.1", "1.1").full_ov(),
     "virtual_weights": lambda m: qkov.virtual_weights(m, "embed", "1.1.k"),
     "probe_heads": qkov.probe_heads,
-    "write_report": lambda m: qkov.write_report(m, Path(tempfile.gettempdir(), "wide.html")),
+    "explore": lambda m: qkov.explore(m).view(),
 }
 ON_TOKENS = {
     "model": lambda m, ids: m(ids),
@@ -64,6 +64,7 @@ ON_TOKENS = {
         m, ids, ids.index_fill(0, torch.tensor(-8), 9), 3, 4
     ),
 }
+LONG_SECONDS = 8
 MINUTES_LONG = {"term_importance", "ablate_heads"}  # at 1,024 tokens in the two deep models
 TEXT = "'When John and Mary went to the store, John gave a drink to'"
 COMMANDS = [
@@ -126,15 +127,18 @@ def product_rates():
 def timed(job, source, rates):
     """On a model that was just loaded, as a user would first meet it."""
     try:
+        model = qkov.load(source)
         with Arithmetic() as arithmetic:
-            job(qkov.load(source))
+            taken = seconds(lambda: job(model))
     except qkov.InputError:  # no MLPs, or no rotary positions
         return ""
     except qkov.TooLargeError:
         return "refused"
-    model = qkov.load(source)
+    if taken < LONG_SECONDS:  # the counting shows, so run it again without
+        model = qkov.load(source)
+        taken = seconds(lambda: job(model))
     floor = sum(count / rates[dtype] for dtype, count in arithmetic.counts.items())
-    return f"{seconds(lambda: job(model)):.2f} ({floor:.2f})"
+    return f"{taken:.2f} ({floor:.2f})"
 
 
 def print_table(title, sources, rows):

@@ -9,12 +9,24 @@ import torch
 import qkov
 
 
-def load():
-    return qkov.load(jobs.MODEL)
+def load(source):
+    return qkov.load(source)
 
 
 def first_logits(model, inputs):
-    return model(jobs.SENTENCE).log_softmax(-1)
+    return model(inputs["sentence"]).log_softmax(-1)
+
+
+def logits_16(model, inputs):
+    return model(jobs.LONG[:, :16])[0, -1].log_softmax(-1)
+
+
+def logits_1024(model, inputs):
+    return model(jobs.LONG)[0, -1].log_softmax(-1)
+
+
+def patterns_1024(model, inputs):
+    return model.run(jobs.LONG, keep="pattern")["pattern.1"][0, :, -1].clone()
 
 
 def composition(model, inputs):

@@ -7,15 +7,33 @@ from transformer_lens.model_bridge import TransformerBridge
 torch.set_grad_enabled(False)
 
 
-def load():
-    model = TransformerBridge.boot_transformers(jobs.MODEL, device="cpu")
+def load(source):
+    model = TransformerBridge.boot_transformers(source, device="cpu")
     # qkov counts a head's value bias as part of its output.
     model.enable_compatibility_mode(disable_warnings=True, fold_value_biases=False)
     return model
 
 
 def first_logits(model, inputs):
-    return model(jobs.SENTENCE).log_softmax(-1)
+    return model(inputs["sentence"]).log_softmax(-1)
+
+
+def logits_16(model, inputs):
+    return model(jobs.LONG[:, :16])[0, -1].log_softmax(-1)
+
+
+def logits_1024(model, inputs):
+    return model(jobs.LONG)[0, -1].log_softmax(-1)
+
+
+def patterns_1024(model, inputs):
+    _, cache = model.run_with_cache(
+        jobs.LONG,
+        return_type=None,
+        stop_at_layer=model.cfg.n_layers,
+        names_filter=lambda name: name.endswith("hook_pattern"),
+    )
+    return cache["pattern", 1][0, :, -1].clone()
 
 
 def composition(model, inputs):
@@ -61,21 +79,21 @@ def probes(model, inputs):
 
 
 def patching(model, inputs):
-    clean, corrupted, answers, distractors = jobs.patching_prompts()
+    _, _, answers, distractors = jobs.patching_prompts()
     pairs = torch.tensor(
         [
             [model.to_single_token(t) for t in pair]
             for pair in zip(answers, distractors, strict=True)
         ]
     )
-    _, cache = model.run_with_cache(model.to_tokens(clean), names_filter=_is_z)
+    _, cache = model.run_with_cache(inputs["clean"], names_filter=_is_z)
 
     def logit_difference(logits):
         return -logits[:, -1].gather(1, pairs).diff().mean()
 
     return _sweep(
         model,
-        model.to_tokens(corrupted),
+        inputs["corrupted"],
         lambda layer, h: cache["z", layer][:, :, h],
         logit_difference,
     )

@@ -14,6 +14,7 @@ from .activations.virtual_heads import rank_virtual_heads as rank_virtual_heads
 from .activations.virtual_heads import virtual_head as virtual_head
 from .circuits.composition import composition_scores as composition_scores
 from .circuits.copying import copying_scores as copying_scores
+from .circuits.direction_composition import composition_by_direction as composition_by_direction
 from .circuits.embedding_spectra import embedding_spectra as embedding_spectra
 from .circuits.erasers import erasers as erasers
 from .circuits.frequencies import Frequencies as Frequencies
@@ -25,7 +26,6 @@ from .circuits.relations import copy_suppression as copy_suppression
 from .circuits.relations import relation_scores as relation_scores
 from .circuits.relations import self_copying as self_copying
 from .circuits.rotary_pairs import qk_by_frequency as qk_by_frequency
-from .circuits.singular import composition_by_direction as composition_by_direction
 from .circuits.singular import singular_directions as singular_directions
 from .circuits.skip_trigrams import skip_trigrams as skip_trigrams
 from .circuits.subspaces import subspace_overlaps as subspace_overlaps

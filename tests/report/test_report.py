@@ -11,7 +11,7 @@ def test_findings_of_a_hand_built_circuit(tmp_path):
     assert findings[:2] == [
         "1.0 is an induction head: prefix matching 1.00, fed through its keys by previous-token "
         "head 0.0. Cutting that K edge leaves 0.03; cutting a control edge from 0.1 leaves 1.00.",
-        "Ranked by their weights alone, the top 1 heads include 1 of these.",
+        "The weights alone pick out 1 of these 1, given as many guesses.",
     ]
 
 

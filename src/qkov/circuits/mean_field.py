@@ -4,7 +4,7 @@ A head's preference for an offset lies in the part of its queries and keys that 
 In a later layer that part comes from earlier layers, so it has to be carried up through them.
 A sample of tokens goes up side by side, and none ever sees another: each head's pattern is that of
 its mean query and mean key, and what it fetches is the start token's value, the mean value, or the
-token's own. docs/maths.md says how well this predicts real attention.
+token's own. docs/benchmarks.md says how well this predicts real attention.
 """
 
 from __future__ import annotations

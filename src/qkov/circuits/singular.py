@@ -1,29 +1,27 @@
-"""A head's circuit as a sum of singular directions: what each means, and who reads it."""
+"""A head's circuit as a sum of singular directions, each read as tokens."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from qkov.circuits.composition import KINDS, Kind, Readers
 from qkov.circuits.frequencies import FrequencySource, token_frequencies
 from qkov.circuits.token_sides import TokenSides
-from qkov.errors import InputError, check_at_least, check_choice
+from qkov.errors import check_at_least, check_choice
 from qkov.linalg.lowrank import LowRank
 from qkov.linalg.scores import centre
 from qkov.model.embedding import EmbeddingKind
-from qkov.model.head import Head, HeadLike, head_name
+from qkov.model.head import Head, HeadLike
 from qkov.model.model import Model, analysis
 from qkov.model.offsets import Offset
-from qkov.progress import track
 from qkov.results import Result, embedding_notes, offset_notes, result
 from qkov.text.vocabulary import Vocabulary
-from qkov.views import curves, figures
+from qkov.views import curves
 from qkov.views.table import Table
 
 _NAMES = {"OV": ["reads", "writes"], "QK": ["queries", "keys"]}
@@ -116,7 +114,7 @@ def directions_of_layer(
     factors = attention.W_V, attention.W_O
     if kind == "QK":
         factors = attention.turned(attention.W_Q, offset), attention.W_K.mT
-    left, values, right = _signed_svd(LowRank(*factors)[indices], n_directions)
+    left, values, right = signed_svd(LowRank(*factors)[indices], n_directions)
 
     def ends(directions: Tensor, tokens: Float[Tensor, "d_model token"]) -> Tensor:
         along = centre(LowRank(directions.flatten(0, 1), tokens).dense())
@@ -140,87 +138,9 @@ def directions_of_layer(
         )
 
 
-def _signed_svd(circuit: LowRank, n: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def signed_svd(circuit: LowRank, n: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """All singular values, and n pairs of vectors as rows, signed alike on every device."""
     U, S, Vh = circuit.svd()
     left, right = U.mT[..., :n, :], Vh[..., :n, :]
     signs = right.gather(-1, right.abs().argmax(-1, keepdim=True)).sign()
     return left * signs, S, right * signs
-
-
-@result
-class DirectionComposition(Result):
-    """`values` is 0 up to `first_layer`, where no head can read the writer."""
-
-    writer: str
-    kind: str
-    values: Float[Tensor, "direction layer head"]
-    singular_values: Float[Tensor, " direction"]
-    first_layer: int
-    baseline: float
-    offset: Offset | None
-
-    def table(self) -> Table:
-        sizes = self.singular_values.tolist()
-        rows: list[tuple[Any, ...]] = [
-            (i, sizes[i], head_name(layer, index), score, score - self.baseline)
-            for i, layers in enumerate(self.values[:, self.first_layer :].tolist())
-            for layer, scores in enumerate(layers, self.first_layer)
-            for index, score in enumerate(scores)
-        ]
-        title = f"{self.kind}-composition from each direction of {self.writer}"
-        return Table.of_rows(
-            title, ["direction", "singular_value", "reader", "score", "excess"], rows
-        )
-
-    def summary(self, n_rows: int) -> list[Table]:
-        return [self.table().top(n_rows, "score")]
-
-    def notes(self) -> list[str]:
-        return [
-            "The score is ‖v B‖ / ‖B‖ for a direction v that the writer's OV circuit writes, and "
-            f"the reader's circuit B. A random direction gives {self.baseline:.4f}.",
-            *offset_notes(self.offset),
-        ]
-
-    def plot(self, n_readers: int = 12) -> go.Figure:
-        """The readers with the highest score on any direction."""
-        scores, n_heads = self.values.flatten(1), self.values.shape[2]
-        n_later = scores.shape[1] - self.first_layer * n_heads
-        best = scores.amax(0).topk(min(n_readers, n_later)).indices
-        return figures.labelled_map(
-            scores[:, best].T,
-            self.table().title,
-            ("reader", [head_name(*divmod(at, n_heads)) for at in best.tolist()]),
-            ("direction", [str(i) for i in range(len(scores))]),
-            (0.0, float(scores.max()) or 1.0),
-        )
-
-
-@analysis
-def composition_by_direction(
-    model: Model, writer: HeadLike, kind: Kind = "K", *, offset: Offset = 0
-) -> DirectionComposition:
-    """‖v_k B‖ / ‖B‖ for each right singular vector of the writer's W_OV (Merullo et al.).
-
-    Weighted by σ_k², their mean square is the square of the pair's composition score.
-    """
-    check_choice("The kind of composition", kind, KINDS)
-    of = model.head(writer)
-    if not (later := model.layers[of.layer + 1 :]):
-        raise InputError(f"{of} is in the last layer, so no head reads it. Pick an earlier one.")
-    _, sizes, written = _signed_svd(of.ov())
-    is_written = sizes > sizes[0] * len(sizes) * torch.finfo(sizes.dtype).eps
-    values = model.zeros(len(sizes), len(model.layers), model.config.n_heads)
-    for layer in track(later, "Composition by direction"):
-        readers = Readers(model.attention(layer), kind, offset)
-        values[:, layer] = readers.squared_shares(written * is_written[:, None]).sqrt()
-    return DirectionComposition(
-        writer=str(of),
-        kind=kind,
-        values=values,
-        singular_values=sizes,
-        first_layer=later.start,
-        baseline=model.config.d_model**-0.5,
-        offset=None if kind == "V" else model.rotary_offset(offset),
-    )

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from qkov.circuits.composition import RowScores, between_layers
+from qkov.circuits.pairs import RowScores, between_layers
 from qkov.errors import check_choice
 from qkov.linalg.lowrank import orthonormal_rows
 from qkov.linalg.scores import ratio

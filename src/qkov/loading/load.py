@@ -1,7 +1,6 @@
 """`qkov.load`."""
 
 import os
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qkov.errors import InputError, LoadError, UnsupportedError
-from qkov.loading import checkpoint
+from qkov.loading import checkpoint, in_memory
 from qkov.loading.families import (
     gemma,
     gemma_with_vision,
@@ -28,8 +27,9 @@ from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors, read_state_dict, read_tensors
 from qkov.loading.tokenizer import read_vocabulary
 from qkov.model.config import Config
+from qkov.model.layout import Stored
 from qkov.model.model import Model
-from qkov.model.weights import Stored, Weights
+from qkov.model.weights import Weights
 
 FAMILIES = {
     "gemma2": gemma,
@@ -84,11 +84,11 @@ def load(
                 settings.get("tokenizer_name", "")
             )
     else:
-        settings, state = _open_in_memory(source, revision)
+        settings, state = in_memory.contents(source, revision)
         config = _read_config(settings)
         stored = _convert(config, settings, state)
         place = usable_device(device or stored.embedding.W_E.device)
-        weights = Weights(stored, working_dtype, place, keep=False, check=_watch(state))
+        weights = Weights(stored, working_dtype, place, keep=False, check=in_memory.watch(state))
         name = getattr(source, "name_or_path", "")
         own_tokenizer = getattr(source, "tokenizer", None)
         if name and tokenizer is None:
@@ -137,20 +137,6 @@ def _convert(config: Config, settings: Settings, named: dict[str, Tensor]) -> St
     return stored
 
 
-def _open_in_memory(source: Any, revision: str | None) -> tuple[Settings, dict[str, Tensor]]:
-    config: Any = getattr(source, "cfg", None) or getattr(source, "config", None)
-    if not hasattr(config, "to_dict"):
-        raise LoadError(
-            f"Expected a hub id, a folder or a model in memory, got {type(source).__name__}."
-        )
-    if revision is not None:
-        raise LoadError("A revision applies to a hub id, not to a model in memory.")
-    state = source.state_dict()
-    if any(tensor.is_meta for tensor in state.values()):
-        raise LoadError("Some of this model's weights are not in memory. Load its folder instead.")
-    return Settings(config.to_dict()), state
-
-
 def _with_tokenizer(source: str | os.PathLike[str], revision: str | None = None) -> Files | None:
     """The place, if it is still there and has a tokenizer. A model can do without one."""
     try:
@@ -158,21 +144,6 @@ def _with_tokenizer(source: str | os.PathLike[str], revision: str | None = None)
         return files if files.find("tokenizer.json") or files.find("merges.txt") else None
     except LoadError:
         return None
-
-
-def _watch(state: dict[str, Tensor]) -> Callable[[], None]:
-    """The tensors are shared with their owner, whose next training step would change them."""
-    tracked = [tensor for tensor in state.values() if not tensor.is_inference()]
-    versions = [tensor._version for tensor in tracked]
-
-    def check() -> None:
-        if versions != [tensor._version for tensor in tracked]:
-            raise InputError(
-                "The transformers model has changed since qkov.load, which shares its weights. "
-                "Load it again, or load a copy.deepcopy of it to keep a snapshot."
-            )
-
-    return check
 
 
 def _working_dtype(dtype: str | torch.dtype) -> torch.dtype:

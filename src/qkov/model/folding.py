@@ -16,9 +16,10 @@ from torch import Tensor
 from qkov.linalg.products import linear
 from qkov.linalg.scores import centre
 from qkov.model.config import Config
+from qkov.model.layout import Reader, Sublayer
 from qkov.model.offsets import Offset, visible
 from qkov.model.steps import norm_scale, per_query_head, qk_scale, read_heads
-from qkov.model.weights import Reader, Sublayer, Weights, token_blocks
+from qkov.model.weights import Weights, token_blocks
 
 Side = Literal["Q", "K", "V"]
 

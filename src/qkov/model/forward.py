@@ -12,6 +12,7 @@ from qkov.linalg.products import ACTIVATIONS, linear
 from qkov.linalg.scores import centre, soft_cap
 from qkov.model.config import Config, NormKind
 from qkov.model.hooks import Hooks
+from qkov.model.layout import Attention, Reader, Sublayer
 from qkov.model.steps import (
     norm_scale,
     per_query_head,
@@ -20,7 +21,7 @@ from qkov.model.steps import (
     smear_keys,
     write_heads,
 )
-from qkov.model.weights import Attention, Reader, Sublayer, Weights
+from qkov.model.weights import Weights
 
 Stream = Float[Tensor, "batch pos d_model"]
 ByHead = Float[Tensor, "batch head _pos d_head"]

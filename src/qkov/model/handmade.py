@@ -11,8 +11,9 @@ from torch import Tensor
 
 from qkov.errors import InputError, check_choice
 from qkov.model.config import Config, NormKind, Positions, Scoring
+from qkov.model.layout import MLP, Attention, Embedding, Stored, Unembedding
 from qkov.model.rotary import Rotary, geometric_frequencies
-from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding, Weights
+from qkov.model.weights import Weights
 from qkov.text.vocabulary import Vocabulary
 
 AXES = {

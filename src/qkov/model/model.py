@@ -143,6 +143,11 @@ class Model:
         samples = [stored.unembedding.W_U[:, -1], *(part.W_O[0, 0] for part in stored.attention)]
         return self.config, [sample[:8].tolist() for sample in samples]
 
+    @property
+    def run_folder(self) -> Path | None:
+        """Where qkov trained it, if it did and that is still there."""
+        return self.folder if self.folder and self.folder.is_dir() else None
+
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
 

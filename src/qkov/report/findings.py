@@ -48,8 +48,8 @@ def _induction(model: Model, heads: HeadSurvey) -> Iterator[str]:
         yield f"Others with prefix matching over {ROLE_THRESHOLD}: {listed}."
     predicted = ranked(model, heads.induction.values)[: len(found)]
     yield (
-        f"Ranked by their weights alone, the top {len(found)} heads include "
-        f"{len(set(found) & set(predicted))} of these."
+        f"The weights alone pick out {len(set(found) & set(predicted))} of these {len(found)}, "
+        "given as many guesses."
     )
 
 

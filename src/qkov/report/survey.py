@@ -81,9 +81,9 @@ def survey(
     limit = _affordable_vocabulary(model) if vocab_limit is None else vocab_limit
     sample, about_sample = sample_text(model, seed)
     history = None
-    if model.folder is not None:
-        held_out = read_held_out(model.folder)[:_N_HISTORY_WINDOWS]
-        history = measure_training(model.folder, held_out, seed=seed, device=model.device)
+    if model.run_folder is not None:
+        held_out = read_held_out(model.run_folder)[:_N_HISTORY_WINDOWS]
+        history = measure_training(model.run_folder, held_out, seed=seed, device=model.device)
     return Survey(
         model=model,
         bigrams=bigrams(model, k=_N_PER_SOURCE, corpus=frequencies),

@@ -40,8 +40,8 @@ class Reading:
 
 def sample_text(model: Model, seed: int) -> tuple[Int[Tensor, "row pos"], str]:
     """Text of the kind that the model knows, as far as there is any, and what it is."""
-    if model.folder is not None:
-        return read_held_out(model.folder)[:_N_HELD_OUT_WINDOWS], "held-out text"
+    if model.run_folder is not None:
+        return read_held_out(model.run_folder)[:_N_HELD_OUT_WINDOWS], "held-out text"
     with suppress(InputError):  # no tokenizer, or one without these words
         ids = [model.vocabulary.resting_id, *model.vocabulary.encode([_SAMPLE])[0]]
         about = "one short sample. For a corpus, run qkov terms"

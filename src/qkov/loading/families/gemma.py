@@ -8,7 +8,7 @@ from qkov.loading.rotary import read_rotary, rotary_settings
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
 from qkov.model.config import Config, Scoring
-from qkov.model.weights import Stored
+from qkov.model.layout import Stored
 
 PREFIX = llama.PREFIX
 

@@ -4,7 +4,7 @@ from qkov.errors import LoadError
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
 from qkov.model.config import Config, Scoring
-from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding
+from qkov.model.layout import MLP, Attention, Embedding, Stored, Unembedding
 
 PREFIX = "transformer."
 

@@ -8,7 +8,7 @@ from qkov.loading.rotary import read_rotary, rotary_settings
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
 from qkov.model.config import Config, Scoring
-from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding
+from qkov.model.layout import MLP, Attention, Embedding, Stored, Unembedding
 
 PREFIX = "model."
 SLIDING, FULL = "sliding_attention", "full_attention"

@@ -5,7 +5,7 @@ from qkov.loading.rotary import rotary_settings
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
 from qkov.model.config import Config
-from qkov.model.weights import Stored
+from qkov.model.layout import Stored
 
 PREFIX = llama.PREFIX
 

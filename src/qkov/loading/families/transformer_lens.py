@@ -8,7 +8,7 @@ from typing import Any
 from qkov.loading.settings import Settings
 from qkov.loading.tensors import Tensors
 from qkov.model.config import Config, NormKind, Positions, Scoring
-from qkov.model.weights import MLP, Attention, Embedding, Stored, Unembedding
+from qkov.model.layout import MLP, Attention, Embedding, Stored, Unembedding
 
 PREFIX = ""
 
