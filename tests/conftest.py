@@ -6,6 +6,10 @@ import pytest
 from hypothesis import settings
 from jaxtyping import install_import_hook
 
+# pytest-xdist gives each worker a core, and threads that share a core are many times slower.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 # Shape annotations are checked while the tests run.
 install_import_hook(
     [f"qkov.{name}" for name in ("linalg", "model", "circuits", "activations", "report")],
@@ -43,6 +47,25 @@ def pretrained():
 @pytest.fixture(scope="session")
 def gpt2(pretrained):
     return pretrained("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def gpt2_explorer(gpt2):
+    import samples
+
+    import qkov
+
+    return qkov.explore(gpt2, texts=[samples.PROMPT, "a b\n\t␣ 鬱\\xe9"])
+
+
+@pytest.fixture(scope="session")
+def grown(tmp_path_factory):
+    """A real run, long enough for induction. The paper's notebook asks for this same one."""
+    import qkov
+
+    path = tmp_path_factory.mktemp("grown") / "runs" / "2L"
+    qkov.train(output=path, layers=2, steps=1500, snapshots=6)
+    return path
 
 
 @pytest.fixture(scope="session")

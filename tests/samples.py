@@ -79,6 +79,7 @@ CONFIGS = {
 }
 FAMILIES = ["gpt2", "neox", "llama", "neo", "qwen3", "gemma2", "gemma3", "phi3", "olmo2"]
 HOSTILE = ["</script>", "<b>", "[red]", "\x1b[31m", "<img src=x onerror=alert(1)>", "$x$"]
+PROMPT = "When John and Mary went to the store, John gave a drink to"
 PROSE = "the cat sat on the mat and the dog sat on the log while a café kept its door open\n"
 
 

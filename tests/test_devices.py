@@ -69,13 +69,18 @@ def test_analyses_agree(saved, cuda, name):
     assert not hasattr(there, "plot") or there.plot().data
 
 
-def test_a_run_a_circuit_and_a_report_agree(saved, cuda, tmp_path):
+def test_a_run_and_a_circuit_agree(saved, cuda):
     models = [qkov.load(saved, device=device) for device in ("cpu", cuda)]
     here, there = (m.run([TEXT, TEXT[:3]], edit={"scores.1.0": torch.ones(7)}) for m in models)
     assert there.logits.is_cuda
     assert_close(there.logits.cpu(), here.logits, 1e-3)
     here, there = (m.head("1.1").full_qk(range(1, 4)).topk(3)[0].cpu() for m in models)
     assert_close(there, here, 1e-3)
+
+
+@pytest.mark.parametrize("saved", ["gemma3"], indirect=True)
+def test_reports_agree(saved, cuda, tmp_path):
+    models = [qkov.load(saved, device=device) for device in ("cpu", cuda)]
     here, there = (qkov.write_report(m, tmp_path / "r.html", texts="the cat") for m in models)
     assert here == there
 

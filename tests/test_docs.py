@@ -11,6 +11,7 @@ from nbclient import NotebookClient
 
 import qkov
 from qkov.cli.app import app, main
+from qkov.report.survey import _survey_heads
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -22,27 +23,34 @@ def samples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
-@pytest.fixture(autouse=True)
-def quickly(gpt2, monkeypatch, tmp_path):
-    """Training is cut to a few steps, and reports to a small vocabulary."""
+@pytest.fixture
+def quickly(gpt2, gpt2_explorer, monkeypatch, tmp_path):
+    """Training is cut to a few steps, and GPT-2's heads are surveyed only once."""
     load, train, reproduce = qkov.load, qkov.train, qkov.reproduce
     monkeypatch.setattr(qkov, "load", lambda name, **k: gpt2 if name == "gpt2" else load(name, **k))
     few = {"steps": 2}
     monkeypatch.setattr(qkov, "train", lambda *a, **k: train(*a, **k | few))
     monkeypatch.setattr(qkov, "reproduce", lambda *a, **k: reproduce(*a, **k | few))
-    monkeypatch.setattr("qkov.report.survey._TABLE_OPERATIONS", 0)
+    monkeypatch.setattr(
+        "qkov.report.survey._survey_heads",
+        lambda model, *a: (
+            gpt2_explorer._survey.heads if model is gpt2 else _survey_heads(model, *a)
+        ),
+    )
     monkeypatch.setattr("qkov.training.dataset._MOST_HELD_OUT", 5000)
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.xdist_group("gpt2")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python")])
-def test_python_samples_run(page, capsys):
+def test_python_samples_run(page, quickly, capsys):
     exec("\n".join(samples(page, "python")), {})
     assert capsys.readouterr().out
 
 
+@pytest.mark.xdist_group("gpt2")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "sh")])
-def test_commands_run(page, monkeypatch):
+def test_commands_run(page, quickly, monkeypatch):
     lines = re.findall(r"\bqkov (.*)", "".join(samples(page, "sh")))
     assert lines
     for arguments in (shlex.split(line, comments=True) for line in lines):
@@ -52,18 +60,25 @@ def test_commands_run(page, monkeypatch):
         assert stop.value.code == (arguments[0] == "reproduce")  # two steps bear out few claims
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [("the_paper", "prefix matching of 1."), ("circuit_hunt", "without []: Mary leads by")],
-)
-def test_notebooks_run(name, expected, tmp_path, monkeypatch):
+def outputs_of(name, folder, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
     notebook = nbformat.read(ROOT / "examples" / f"{name}.ipynb", 4)
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
     outputs = str([cell.get("outputs") for cell in notebook.cells])
-    assert expected in outputs
     assert "<iframe" in outputs
     assert not re.search(r"<script[^>]* src=|import \"https", outputs)
+    return outputs
+
+
+@pytest.mark.xdist_group("grown")
+def test_the_paper_s_notebook_runs(grown, monkeypatch):
+    assert "prefix matching of 1." in outputs_of("the_paper", grown.parents[1], monkeypatch)
+
+
+def test_the_circuit_hunt_bears_out_its_story(gpt2, tmp_path, monkeypatch):
+    outputs = outputs_of("circuit_hunt", tmp_path, monkeypatch)
+    intact, ablated = map(float, re.findall(r"Mary leads by (-?[\d.]+)", outputs))
+    assert ablated < intact / 3
 
 
 def test_every_public_name_and_command_is_in_the_reference():

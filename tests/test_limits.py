@@ -17,7 +17,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's l
 
 def shell(command, *arguments):
     """`python` is this one, with this qkov. The arguments are $1, $2 and so on."""
-    variables = {"PYTHONPATH": str(Path(qkov.__file__).parents[1]), "OMP_NUM_THREADS": "2"}
+    variables = {"PYTHONPATH": str(Path(qkov.__file__).parents[1])}
+    variables["OMP_NUM_THREADS"] = "1"  # each thread's buffers count against a memory cap
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return subprocess.run(
         ["bash", "-c", command, "bash", *map(str, arguments)],

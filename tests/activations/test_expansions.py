@@ -229,3 +229,12 @@ def test_without_a_start_token_every_other_key_counts():
     scores = Dense(model).run(ids).scores[1, 0][3]
     relative = qkov.expand_score(model, ids, "1.0", 3, 1, relative=True).values.sum()
     assert_close(relative, scores[1] - scores[[0, 2, 3]].mean())
+
+
+def test_virtual_heads_read_files_in_windows_that_fit(tiny, tmp_path, monkeypatch):
+    (path := tmp_path / "long.txt").write_text(samples.PROSE * 9)
+    whole, limit = qkov.rank_virtual_heads(tiny, path), len(tiny.heads) * tiny.config.d_model * 5
+    for module in ("errors", "activations.virtual_heads"):
+        monkeypatch.setattr(f"qkov.{module}.MAX_NUMBERS", limit)
+    cut = qkov.rank_virtual_heads(tiny, path)
+    assert (cut.window, cut.n_tokens) == (5, whole.n_tokens)

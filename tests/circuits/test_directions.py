@@ -40,7 +40,8 @@ def test_composition_by_direction_matches_dense_and_adds_up(model, kind):
 
 @pytest.mark.parametrize("n_pairs", [3, 30])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_relations_and_suppression_match_dense(model, n_pairs, sign):
+def test_relations_and_suppression_match_dense(model, n_pairs, sign, monkeypatch):
+    monkeypatch.setattr("qkov.circuits.ranks._SCREEN_STRIDE", 2)  # the vocabulary is tiny
     dense, (sources, targets) = Dense(model), samples.ids(2, n_pairs)
     pairs = torch.stack([sources, targets], dim=1)
     scores = qkov.relation_scores(model, pairs, k=12, suppress=sign < 0).values

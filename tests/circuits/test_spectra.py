@@ -131,3 +131,9 @@ def test_gpt2_has_the_published_copying_scores(gpt2):
     values = qkov.copying_scores(gpt2).values
     assert_close([values[at] for at in PUBLISHED], list(PUBLISHED.values()), 1e-4)
     assert (int((values > 0.9).sum()), int((values < -0.9).sum())) == (35, 12)
+
+
+def test_copying_scores_of_another_embedding_are_not_reused():
+    model = samples.family_model("gpt2")
+    given = qkov.induction_test(model, "0.0", copying=qkov.copying_scores(model))
+    assert_close(given.ov, qkov.copying_scores(model, embedding="auto").values)

@@ -16,6 +16,13 @@ def draw(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
+@pytest.fixture(params=[False, True], ids=["default", "onednn"])
+def back_end(request, monkeypatch):
+    """Both routes, whichever this processor prefers."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    monkeypatch.setattr("qkov.linalg.products._PREFERS_ONEDNN", request.param and is_x86)
+
+
 def pair(batch, rows, inner, columns, seed=0):
     left, right = draw(*batch, rows, inner, seed=seed), draw(*batch, inner, columns, seed=seed + 1)
     return LowRank(left, right), left @ right
@@ -122,7 +129,7 @@ def test_a_vocabulary_sized_dense_matrix_is_refused():
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "slice"])
-def test_large_float32_products_match_float64_and_keep_gradients(layout):
+def test_large_float32_products_match_float64_and_keep_gradients(layout, back_end):
     wide = draw(300, 900).float()
     weight = {"rows": wide, "columns": wide.T.contiguous().T, "slice": wide[:, 300:600]}[layout]
     x, bias = draw(300, 2, 64).float().permute(1, 2, 0), draw(weight.shape[1], 2).float()[:, 0]
@@ -132,14 +139,14 @@ def test_large_float32_products_match_float64_and_keep_gradients(layout):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_fused_activations_match_float64(activation):
+def test_fused_activations_match_float64(activation, back_end):
     x, weight = draw(400, 64) / 4, draw(64, 400, seed=1)
     fused = linear(x.float(), weight.float(), None, activation)
     assert_close(fused, ACTIVATIONS[activation](x @ weight), 1e-5)
 
 
 @pytest.mark.parametrize("shift", [0, 30, -30])
-def test_screening_in_half_precision_never_changes_the_answer(shift, monkeypatch):
+def test_screening_in_half_precision_never_changes_the_answer(shift, back_end, monkeypatch):
     """A shift makes all entries nearly equal, or all negative, where a screen can prove nothing."""
     monkeypatch.setattr("qkov.linalg.topk.is_fast_at_bfloat16", lambda device: True)
     left, right = draw(900, 8).float(), draw(8, 6007, seed=1).float()
@@ -149,7 +156,9 @@ def test_screening_in_half_precision_never_changes_the_answer(shift, monkeypatch
     assert_close(values, dense.topk(5).values, 1e-3)
     assert_close(values, dense.gather(1, columns), 1e-3)
     slack = row_ceilings(left, right) - dense.amax(1).clamp(min=0)
-    assert 0 < slack.min() <= slack.max() < 0.02 * dense.abs().max()
+    largest_possible = left.norm(dim=1) * right.norm(dim=0).max()
+    assert slack.min() > 0
+    assert (slack / largest_possible).max() < 2**-5  # three roundings to 8 bits, either way
 
 
 def test_a_gram_matrix_in_bands_and_blocks():

@@ -204,6 +204,29 @@ def test_a_model_in_memory_is_not_changed_and_may_not_change():
         model([1, 2])
 
 
+@pytest.mark.parametrize("how", ["data", "fused"])
+def test_training_that_torch_does_not_count_is_noticed(how):
+    reference = samples.hf_model("gpt2")
+    model = qkov.load(reference)
+    for parameter in reference.parameters():
+        parameter.grad = torch.ones_like(parameter)
+        parameter.data -= float(how == "data")
+    if how == "fused":
+        torch.optim.AdamW(reference.parameters(), fused=True).step()
+    with pytest.raises(qkov.InputError, match="has changed"):
+        model([1, 2])
+
+
+def test_a_callers_modes_do_not_outlast_the_call(folder):
+    model, steering = qkov.load(folder), torch.zeros((), requires_grad=True)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        model([1, 2]), model.head("1.0").full_ov(embedding="effective")
+    model.run([1, 2, 3], edit={"resid.0": lambda x: x * (1 + steering)}).loss.backward()
+    assert steering.grad != 0
+    ours, fresh = (m.head("1.0").full_ov(embedding="effective") for m in (model, qkov.load(folder)))
+    assert torch.equal(ours.left, fresh.left)
+
+
 def test_a_model_in_memory_outlives_its_folder(scratch, tiny):
     reference = transformers.AutoModelForCausalLM.from_pretrained(scratch)
     shutil.rmtree(scratch)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from dense import assert_close
@@ -27,8 +28,9 @@ def read(name, file):
 @pytest.mark.parametrize("name", NAMES)
 def test_saved_models_match(name):
     expected = torch.tensor(read(name, "logits.json"))
+    live = json.loads((SAVED / name / "config.json").read_text(), parse_float=np.float64)
     in_memory = SimpleNamespace(
-        cfg=SimpleNamespace(to_dict=lambda: read(name, "config.json")),
+        cfg=SimpleNamespace(to_dict=lambda: live),
         state_dict=lambda: torch.load(SAVED / name / "model.pt"),
     )
     for source in (SAVED / name, in_memory):

@@ -49,14 +49,15 @@ def test_the_page_shows_failures_as_failures(untrained, browser):
         assert len(draw_all(page)) == 15
 
 
-def test_a_short_real_training_grows_an_induction_circuit(tmp_path):
-    model = qkov.train(output=tmp_path, steps=1500, snapshots=4)
-    section = two_layers.section(model, checkpoint.read_held_out(tmp_path), seed=0)
+@pytest.mark.xdist_group("grown")
+def test_a_short_real_training_grows_an_induction_circuit(grown):
+    held_out = checkpoint.read_held_out(grown)[:64]
+    section = two_layers.section(qkov.load(grown), held_out, seed=0)
     claims = {claim.claim: claim for claim in section.claims}
     # How far this one has grown varies with the processor's rounding. Chance is 0.03.
     assert claims.pop("There is an induction head").measured > 0.25
     assert [name for name, claim in claims.items() if not claim.holds] == []
-    history = qkov.measure_training(tmp_path)
+    history = qkov.measure_training(grown, held_out)
     assert history.phase_change is not None
     assert history.in_context[-1].score < history.in_context[0].score - 0.2
 

@@ -8,16 +8,17 @@ import pytest
 import samples
 from pages import draw_all, drawn, opened
 from playwright.sync_api import expect
+from samples import PROMPT
 
 import qkov
 
-PROMPT = "When John and Mary went to the store, John gave a drink to"
+pytestmark = pytest.mark.xdist_group("gpt2")
 
 
 @pytest.fixture(scope="module")
-def report(gpt2, tmp_path_factory):
+def report(gpt2_explorer, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "gpt2.html"
-    qkov.write_report(gpt2, path, texts=[PROMPT, "a b\n\t␣ 鬱\\xe9"])
+    gpt2_explorer.save(path)
     return path
 
 
@@ -78,7 +79,9 @@ def test_a_head_s_page(page, gpt2):
     page.select_option("#head-picker", "4.11")
     heights = drawn(page, "offsets").evaluate("plot => plot.data[0].y")
     assert heights == pytest.approx(qkov.offset_preferences(gpt2).values[4, 11].tolist(), abs=1e-4)
-    page.select_option("#head-picker", "11.3")
+    for head, is_effective in [("0.1", False), ("11.3", True)]:
+        page.select_option("#head-picker", head)
+        assert ("effective" in page.text_content("[data-notes=trigrams]")) == is_effective
     expect(drawn(page, "spectrum")).to_contain_text("OV spectrum of 11.3")
     assert drawn(page, "spectrum").locator(".point").count() == 64
     rows = page.locator("#head-trigrams tr")

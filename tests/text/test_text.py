@@ -8,6 +8,7 @@ from samples import PROSE
 from tokenizers import Tokenizer, models, normalizers
 
 import qkov
+from qkov.text.batch import token_ids
 from qkov.text.vocabulary import Vocabulary
 
 
@@ -116,3 +117,4 @@ def test_a_sentencepiece_token_is_named_as_it_is_shown():
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
     assert [Vocabulary(3, tokenizer, 0).single_id(token) for token in ("b", " b")] == [1, 2]
+    assert token_ids(["b", " b"], Vocabulary(3, tokenizer, 0)).tolist() == [1, 2]

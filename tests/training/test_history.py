@@ -4,7 +4,7 @@ import torch
 from dense import Dense, assert_close
 
 import qkov
-from qkov.circuits.induction import qk_traces
+from qkov.circuits.qk_traces import qk_traces
 
 WINDOWS = samples.ids(4, 40)
 
@@ -37,7 +37,8 @@ def test_qk_traces_match_dense(kind):
     model = samples.model_of(kind)
     dense, previous = Dense(model), qkov.probe_heads(model).previous_token
     moved = sum(previous[at] * dense.W_E @ dense.ov(*at) for at in dense.heads if at[0] < 2)
-    assert_close(qk_traces(model, previous)[2, 1], (dense.W_E @ dense.qk(2, 1) @ moved.T).trace())
+    expected = (dense.W_E @ dense.qk(2, 1) @ moved.T).trace() * model.head("2.1").scale
+    assert_close(qk_traces(model, previous)[2, 1], expected)
 
 
 def circuit_with_keys_times(factor):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qkov.activations.frozen import BIAS, Frozen
 from qkov.activations.path_search import Path, search_paths
-from qkov.activations.path_sum import Expansion
+from qkov.activations.path_sum import BEFORE_CAP, Expansion
 from qkov.errors import InputError, check_at_least, check_index
 from qkov.linalg.scores import centre
 from qkov.model.folding import fold_bias, fold_reader
@@ -56,7 +56,7 @@ def expand_logit(
     return Expansion(
         title="Logit of "
         + " minus that of ".join(map(quoted, names))
-        + ", before the soft cap" * bool(model.config.logit_cap),
+        + BEFORE_CAP * bool(model.config.logit_cap),
         unit="logit",
         total=float(logits[compared] @ signs),
         target=names[0],

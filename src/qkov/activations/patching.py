@@ -30,6 +30,7 @@ class Patching(Result):
     clean: float
     corrupted: float
     n_prompts: int
+    has_distractors: bool
 
     @property
     def recovered(self) -> Float[Tensor, "layer head"]:
@@ -49,10 +50,11 @@ class Patching(Result):
         return [self.table().without("layer", "index").top(n_rows, "change", by_size=True)]
 
     def notes(self) -> list[str]:
+        rival = "the distractor's" if self.has_distractors else "the mean over the vocabulary"
         return [
-            f"The mean of {self.n_prompts} is {self.clean:.3f} on the clean prompts and "
-            f"{self.corrupted:.3f} on the corrupted ones, in which each head's output is restored "
-            "at every position."
+            f"The answer's logit minus {rival}, averaged over the prompts ({self.n_prompts}), is "
+            f"{self.clean:.3f} on the clean ones and {self.corrupted:.3f} on the corrupted ones, "
+            "in which each head's output is restored at every position."
         ]
 
     def plot(self) -> go.Figure:
@@ -96,7 +98,11 @@ def patch_heads(
             sums[layer, heads] += read(_at(final, last - first))
     on_clean, on_corrupted = (plain / n_prompts).tolist()
     return Patching(
-        values=summed(sums) / n_prompts, clean=on_clean, corrupted=on_corrupted, n_prompts=n_prompts
+        values=summed(sums) / n_prompts,
+        clean=on_clean,
+        corrupted=on_corrupted,
+        n_prompts=n_prompts,
+        has_distractors=distractors is not None,
     )
 
 

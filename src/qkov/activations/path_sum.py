@@ -23,6 +23,7 @@ from qkov.views.tokens import quoted
 if TYPE_CHECKING:
     import pandas
 
+BEFORE_CAP = ", before the soft cap"
 _KINDS = ("direct", "head", "virtual")  # by order: 0, 1, and more
 _N_DIRECT, _N_THROUGH_HEADS = 5, 12  # paths in a diagram
 
@@ -104,9 +105,8 @@ class Expansion(Result):
     def view_data(self) -> widgets.Data:
         """The strongest direct paths and paths through heads, and the sum of all others."""
         paths = sorted(self.paths, key=lambda path: -abs(path.value))
-        shown = [p for p in paths if not p.heads][:_N_DIRECT] + [p for p in paths if p.heads][
-            :_N_THROUGH_HEADS
-        ]
+        shown = [path for path in paths if not path.heads][:_N_DIRECT]
+        shown += [path for path in paths if path.heads][:_N_THROUGH_HEADS]
         shown = [path for path in paths if path in shown and abs(path.value) >= 0.005]
         others = float(self.orders.sum()) - sum(path.value for path in shown)
         rows = [
@@ -122,7 +122,7 @@ class Expansion(Result):
                 "Logit of ",
                 for_page(self.target),
                 *rivals,
-                f" after position {self.position}",
+                f" after position {self.position}" + BEFORE_CAP * self.title.endswith(BEFORE_CAP),
             ]
         return {"title": title, "total": self.total, "paths": rows}
 

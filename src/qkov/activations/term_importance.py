@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from qkov.activations.edges import Cut, hooks_for
+from qkov.activations.cuts import Cut, hooks_for
 from qkov.activations.totals import mean_over_tokens
 from qkov.model.hooks import Hooks, layers_of
 from qkov.model.loss import summed_loss

@@ -24,6 +24,7 @@ def mean_over_tokens(
     *,
     bos: bool,
     split: bool = False,
+    window: int | None = None,
     shares_itself: bool = False,
 ) -> tuple[Tensor, int]:
     """The sum of `measure` over batches, for each predicted token; and the number of those.
@@ -31,13 +32,12 @@ def mean_over_tokens(
     Processes take the batches in turn, unless `measure` shares each batch out among them itself.
     """
     total, n_tokens, checksum = model.zeros(*shape).to(torch.float64), 0, 0
-    for i, batch in enumerate(track(model.batches(text, bos=bos, split=split), description)):
+    batches = model.batches(text, bos=bos, split=split, window=window)
+    for i, batch in enumerate(track(batches, description)):
         if shares_itself or is_mine(i):
             total += measure(batch)
-        n_tokens, checksum = (
-            n_tokens + len(batch.targets),
-            crc32(batch.ids.cpu().numpy().tobytes(), checksum),
-        )
+        n_tokens += len(batch.targets)
+        checksum = crc32(batch.ids.cpu().numpy().tobytes(), checksum)
     check_agreed("model and text", (model.fingerprint, description, shape, n_tokens, checksum))
     check_predicts(n_tokens)
     return (summed(total) / n_tokens).to(model.weights.dtype), n_tokens

@@ -73,6 +73,8 @@ def verify(
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"verify takes a hub id or a folder, got {type(source).__name__}.")
+    if text is not None and n_tokens is not None:
+        raise InputError("Give a text or a number of tokens, not both.")
     model = load(source, revision=revision, device=device)
     ids = _default_ids(model, n_tokens) if text is None else model.one_text(text)
     check_patterns_fit(model, ids.shape)
@@ -99,10 +101,11 @@ def verify(
 def _default_ids(model: Model, n_tokens: int | None) -> Int[Tensor, " pos"]:
     n_tokens = min(_N_TOKENS, model.config.n_ctx) if n_tokens is None else n_tokens
     check_at_least("The number of tokens", n_tokens, 1)
+    if n_tokens > model.config.n_ctx:
+        raise InputError(f"The context holds {model.config.n_ctx:,} tokens, not {n_tokens:,}.")
     vocabulary, ids = model.vocabulary, [model.vocabulary.resting_id]
     ids += vocabulary.encode([_SENTENCE])[0] if vocabulary.tokenizer else []
-    n_drawn = min(n_tokens, model.config.n_ctx + 1)
-    ids += torch.randint(vocabulary.size, (n_drawn,), generator=seeded(0)).tolist()
+    ids += torch.randint(vocabulary.size, (n_tokens,), generator=seeded(0)).tolist()
     return model.one_text(ids[:n_tokens])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import pairwise
+from math import isqrt
 from operator import matmul
 
 import plotly.graph_objects as go
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from qkov.activations.frozen import check_patterns_fit
 from qkov.activations.totals import mean_over_tokens
-from qkov.errors import InputError, check_fits
+from qkov.errors import MAX_NUMBERS, InputError, check_fits
 from qkov.linalg.lowrank import LowRank
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import Head, HeadLike
@@ -73,6 +74,7 @@ class VirtualHeadEffects(Result):
 
     values: Float[Tensor, "layer head layer head"]
     n_tokens: int
+    window: int
 
     def table(self) -> Table:
         return pair_table("Virtual heads by effect", logit=self.values)
@@ -83,7 +85,8 @@ class VirtualHeadEffects(Result):
     def notes(self) -> list[str]:
         return [
             "What the reader adds directly to the true next token's centred logit by moving the "
-            f"writer's output: the mean over {self.n_tokens:,} tokens, patterns and scales frozen."
+            f"writer's output: the mean over {self.n_tokens:,} tokens, patterns and scales frozen.",
+            f"Files are read in windows of up to {self.window:,} tokens.",
         ]
 
     def plot(self) -> go.Figure:
@@ -97,8 +100,12 @@ def rank_virtual_heads(model: Model, text: Texts, *, bos: bool = True) -> Virtua
     """For each pair, the mean of (A^reader out^writer W_OV^reader) · W_U[:, next token]."""
     shape = (len(model.layers), model.config.n_heads) * 2
     measure = partial(_summed_effects, model)
-    values, n_tokens = mean_over_tokens(model, text, measure, shape, "Virtual heads", bos=bos)
-    return VirtualHeadEffects(values=values, n_tokens=n_tokens)
+    room = MAX_NUMBERS // max(1, len(model.heads))  # for each head's pattern, and its output
+    window = min(model.window, isqrt(room), room // model.config.d_model)
+    values, n_tokens = mean_over_tokens(
+        model, text, measure, shape, "Virtual heads", bos=bos, window=window
+    )
+    return VirtualHeadEffects(values=values, n_tokens=n_tokens, window=window)
 
 
 def _summed_effects(model: Model, batch: Batch) -> Float[Tensor, "layer head layer head"]:

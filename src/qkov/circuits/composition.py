@@ -90,7 +90,7 @@ def composition_scores(model: Model, kind: Kind, *, offset: Offset = 0) -> Compo
     def read(attention: FoldedAttention) -> RowScores:
         return Readers(attention, kind, offset if attention.layer else 0).squared_shares
 
-    squares = between_layers(model, f"{kind}-composition", written, read)
+    squares = between_layers(model, f"{kind}-composition", offset, written, read)
     return CompositionScores(
         kind=kind,
         values=squares.sqrt(),

@@ -8,13 +8,11 @@ import plotly.graph_objects as go
 from jaxtyping import Complex, Float
 from torch import Tensor
 
-from qkov.circuits.round_trips import round_trip
-from qkov.linalg.lowrank import LowRank
+from qkov.circuits.round_trips import ov_eigenvalues, round_trip
 from qkov.linalg.scores import positivity
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import HeadLike, head_name, parse_head
 from qkov.model.model import Model, analysis
-from qkov.model.steps import per_query_head, read_heads
 from qkov.progress import track
 from qkov.results import Result, embedding_notes, head_table, result
 from qkov.views import figures
@@ -76,15 +74,11 @@ class CopyingScores(Result):
 
 @analysis
 def copying_scores(model: Model, *, embedding: EmbeddingKind = "raw") -> CopyingScores:
-    """Σλ/Σ|λ| of each head's W_E W_V W_O W_U, which has the eigenvalues of W_O (W_U W_E) W_V."""
+    """Σλ/Σ|λ| of each head's W_E W_OV W_U."""
     config, used = model.config, model.embedding_used(embedding)
     eigenvalues = model.zeros(config.n_layers, config.n_heads, config.d_head) * 1j
     through_tokens = cache(partial(round_trip, model))
     for layer in track(model.layers, "Copying scores"):
-        attention, W_U_W_E = (
-            model.attention(layer),
-            through_tokens(model.token_vectors(embedding, layer)),
-        )
-        values = per_query_head(read_heads(W_U_W_E, attention.unshared("V")), config)
-        eigenvalues[layer] = LowRank(values, attention.W_O).eigenvalues()
+        W_U_W_E = through_tokens(model.token_vectors(embedding, layer))
+        eigenvalues[layer] = ov_eigenvalues(model.attention(layer), W_U_W_E)
     return CopyingScores(values=positivity(eigenvalues), eigenvalues=eigenvalues, embedding=used)

@@ -12,7 +12,7 @@ from torch import Tensor
 from qkov.circuits.composition import KINDS, Kind
 from qkov.circuits.pairs import Readers
 from qkov.circuits.singular import signed_svd
-from qkov.errors import InputError, check_choice
+from qkov.errors import check_choice
 from qkov.model.head import HeadLike, head_name
 from qkov.model.model import Model, analysis
 from qkov.model.offsets import Offset
@@ -81,8 +81,7 @@ def composition_by_direction(
     """
     check_choice("The kind of composition", kind, KINDS)
     of = model.head(writer)
-    if not (later := model.layers[of.layer + 1 :]):
-        raise InputError(f"{of} is in the last layer, so no head reads it. Pick an earlier one.")
+    later = of.later_layers()
     _, sizes, written = signed_svd(of.ov())
     is_written = sizes > sizes[0] * len(sizes) * torch.finfo(sizes.dtype).eps
     values = model.zeros(len(sizes), len(model.layers), model.config.n_heads)

@@ -8,23 +8,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.circuits.copying import CopyingScores, copying_scores
-from qkov.circuits.mean_field import sample_tokens
-from qkov.errors import InputError
 from qkov.linalg.lowrank import LowRank
-from qkov.linalg.products import gram, linear, matmul
+from qkov.linalg.products import linear, matmul
 from qkov.linalg.scores import positivity
 from qkov.model.embedding import EmbeddingKind
-from qkov.model.folding import normalised
 from qkov.model.head import HeadLike
 from qkov.model.model import Model, analysis
 from qkov.model.offsets import EARLIER, Offset, describe
-from qkov.model.steps import write_heads
 from qkov.progress import track
 from qkov.results import Result, embedding_notes, head_table, offset_notes, result
 from qkov.views import figures
 from qkov.views.table import Table
-
-_N_SAMPLED = 256
 
 
 @result
@@ -83,14 +77,13 @@ def induction_test(
 ) -> InductionTest:
     """Σλ/Σ|λ| of W_E W_OV W_U and of W_E W_QK (W_E W_OV^previous)ᵀ, for each later head.
 
-    The second matrix is [query token, token before the key]. Pass `copying` if it is at hand.
+    The second matrix is [query token, token before the key]. `copying` saves computing the first
+    again, if it is for the same embedding.
     """
     feeder = model.head(previous)
-    later_layers = model.layers[feeder.layer + 1 :]
-    if not later_layers:
-        raise InputError(
-            f"{feeder} is in the last layer, so no head reads it. Pick an earlier one."
-        )
+    later_layers = feeder.later_layers()
+    if copying is None or copying.embedding != model.embedding_used(embedding):
+        copying = copying_scores(model, embedding=embedding)
     W_O = feeder.W_O
     sources = feeder.token_vectors(embedding).times(feeder.W_V)
     queries = model.token_vectors(embedding, later_layers.start)
@@ -103,32 +96,8 @@ def induction_test(
     return InductionTest(
         previous=str(feeder),
         first_layer=later_layers.start,
-        ov=(copying or copying_scores(model, embedding=embedding)).values,
+        ov=copying.values,
         qk=qk,
         offset=model.rotary_offset(offset),
         embedding=model.embedding_used(embedding),
     )
-
-
-@analysis
-def qk_traces(
-    model: Model, previous_token: Float[Tensor, "layer head"]
-) -> Float[Tensor, "layer head"]:
-    """tr Σ_e previous_token[e] · W_E W_QK (W_E W_OV^e)ᵀ over earlier heads e (Olsson et al.).
-
-    Under a QK-norm, each head's trace is divided by the mean scales of its queries and keys.
-    """
-    tokens = normalised(model.embeddings(sample_tokens(model, _N_SAMPLED, 0)), model.config)
-    W_E_W_E = gram(x for _, x in model.token_vectors("raw", 0).blocks())
-    moved, traces = torch.zeros_like(W_E_W_E), torch.zeros_like(previous_token)
-    for layer in model.layers:
-        attention = model.attention(layer)
-        keys = matmul(moved, attention.W_K)
-        traces[layer] = (matmul(W_E_W_E, attention.turned(attention.W_Q, EARLIER)) * keys).sum(
-            (1, 2)
-        )
-        for scales in (attention.own_scales("Q", tokens), attention.own_scales("K", tokens)):
-            traces[layer] /= scales.mean((1, 2))
-        weighted = attention.W_V * previous_token[layer, :, None, None]
-        moved += write_heads(weighted, attention.W_O)
-    return traces

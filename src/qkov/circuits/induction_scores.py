@@ -12,15 +12,15 @@ from torch import Tensor
 
 from qkov.circuits.mean_field import mean_layers, sample_tokens
 from qkov.circuits.positions import OffsetPreferences, preferences_of
-from qkov.linalg.lowrank import LowRank
+from qkov.circuits.round_trips import ov_eigenvalues
 from qkov.linalg.products import linear
 from qkov.linalg.scores import centre, positivity, ratio
 from qkov.model.embedding import TokenVectors
-from qkov.model.folding import normalised
+from qkov.model.folding import FoldedAttention, normalised
 from qkov.model.head import head_name
 from qkov.model.model import Model, analysis
 from qkov.model.offsets import EARLIER, Offset
-from qkov.model.steps import per_query_head, read_heads
+from qkov.model.steps import read_heads
 from qkov.progress import track
 from qkov.results import Result, embedding_notes, head_table, offset_notes, result
 from qkov.views import figures
@@ -119,9 +119,8 @@ def induction_scores(model: Model, *, seed: int = 0) -> InductionScores:
     for layer in track(model.layers, "Induction scores"):
         attention = model.attention(layer)
         x, W_U_W_E = sample(model.token_vectors("auto", layer))
-        through_tokens = per_query_head(read_heads(W_U_W_E, attention.unshared("V")), config)
-        copying[layer] = positivity(LowRank(through_tokens, attention.W_O).eigenvalues())
-        if terms := _terms(model, layer, x, layers[layer].in_scale, writers):
+        copying[layer] = positivity(ov_eigenvalues(attention, W_U_W_E))
+        if terms := _terms(attention, x, layers[layer].in_scale, writers):
             places, stacked = feeders.new_tensor(list(terms)), torch.stack(list(terms.values()))
             matching[layer] = stacked.amax(0)
             feeders[layer] = places[stacked.argmax(0)].where(stacked.amax(0) > 0, -1)
@@ -141,18 +140,17 @@ def induction_scores(model: Model, *, seed: int = 0) -> InductionScores:
 
 
 def _terms(
-    model: Model,
-    layer: int,
+    attention: FoldedAttention,
     x: Float[Tensor, "token d_model"],
     scale: float,
     writers: list[_Writer],
 ) -> dict[int, Float[Tensor, " head"]]:
     """By writer. With smeared keys a head is its own writer, under the place −1."""
-    attention, smear = model.attention(layer), model.weights.attention(layer).smear
-    if model.config.reach(layer) < 2 or not (writers or smear is not None):
+    config, layer, smear = attention.config, attention.layer, attention.raw.smear
+    if config.reach(layer) < 2 or not (writers or smear is not None):
         return {}
     queries = centre(read_heads(x, attention.W_Q, attention.b_Q) / attention.own_scales("Q", x), 1)
-    queries = attention.turned(queries, EARLIER) * model.config.scoring[layer].scale
+    queries = attention.turned(queries, EARLIER) * config.scoring[layer].scale
     W_K = attention.W_K / attention.own_scales("K", x).mean(1, keepdim=True)
     spread, by_token = queries.mT @ queries / len(x), queries.transpose(0, 1).flatten(1)
 
@@ -161,7 +159,7 @@ def _terms(
         paired = linear(values.T, by_token).unflatten(1, (len(queries), -1)).transpose(0, 1)
         gap: Tensor = (paired * to_keys).sum((1, 2)) / len(x)
         mean_square = ((values.T @ values / len(x) @ to_keys) * (to_keys @ spread)).sum((1, 2))
-        return (gap.clamp(min=0) * ratio(gap**2, model.config.d_head * mean_square)).sqrt()
+        return (gap.clamp(min=0) * ratio(gap**2, config.d_head * mean_square)).sqrt()
 
     W_K = W_K.mT.contiguous().mT
     terms = {w.place: w.attention * term(w.values, read_heads(w.W_O / scale, W_K)) for w in writers}

@@ -24,16 +24,18 @@ RowScores = Callable[[Tensor], Tensor]  # from [row, d_model] to [row, head]
 def between_layers(
     model: Model,
     description: str,
+    settings: object,
     written: Callable[[FoldedAttention], Float[Tensor, "head row d_model"]],
     read: Callable[[FoldedAttention], RowScores],
 ) -> Float[Tensor, "layer head layer head"]:
     """For each head and later head, the sum over the first's rows of the second's scores for them.
 
-    Weights are read a layer at a time, and only the written rows are kept.
+    Weights are read a layer at a time, and only the written rows are kept. Processes that share the
+    work must agree on `settings`.
     """
     n_layers, n_heads = model.config.n_layers, model.config.n_heads
     values = model.zeros(n_layers, n_heads, n_layers, n_heads)
-    check_agreed("model", (model.fingerprint, description))
+    check_agreed("model and settings", (model.fingerprint, description, settings))
     writers: dict[int, Tensor] = {}
     for layer in track(model.layers, description):
         attention = model.attention(layer)

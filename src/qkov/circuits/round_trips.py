@@ -1,12 +1,14 @@
 """The d_model × d_model products that make the spectrum of a full circuit cheap."""
 
-from jaxtyping import Float
+from jaxtyping import Complex, Float
 from torch import Tensor
 
+from qkov.linalg.lowrank import LowRank
 from qkov.linalg.products import gram, linear
 from qkov.model.embedding import TokenVectors
-from qkov.model.folding import fold_reader
+from qkov.model.folding import FoldedAttention, fold_reader
 from qkov.model.model import Model
+from qkov.model.steps import per_query_head, read_heads
 from qkov.model.weights import token_blocks
 
 
@@ -21,3 +23,11 @@ def round_trip(model: Model, vectors: TokenVectors) -> Float[Tensor, "d_model d_
         for at, x in vectors.blocks():
             total += linear(unembedding.centred(at), x)
     return fold_reader(total, unembedding.norm, model.config)
+
+
+def ov_eigenvalues(
+    attention: FoldedAttention, W_U_W_E: Float[Tensor, "d_model d_model"]
+) -> Complex[Tensor, "head d_head"]:
+    """Of each head's W_E W_V W_O W_U, which are those of W_O (W_U W_E) W_V."""
+    values = per_query_head(read_heads(W_U_W_E, attention.unshared("V")), attention.config)
+    return LowRank(values, attention.W_O).eigenvalues()

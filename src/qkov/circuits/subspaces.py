@@ -9,10 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from qkov.circuits.pairs import RowScores, between_layers
+from qkov.circuits.pairs import RowScores, at_unit_norm, between_layers
 from qkov.errors import check_choice
 from qkov.linalg.lowrank import orthonormal_rows
-from qkov.linalg.scores import ratio
 from qkov.model.folding import FoldedAttention
 from qkov.model.model import Model, analysis
 from qkov.model.steps import per_query_head, read_heads
@@ -67,15 +66,14 @@ def subspace_overlaps(model: Model, kind: Matrix = "K") -> SubspaceOverlaps:
     config, ranks = model.config, []
 
     def written(attention: FoldedAttention) -> Tensor:
-        rows = orthonormal_rows(attention.W_O)
-        return ratio(rows, torch.linalg.matrix_norm(rows, keepdim=True))
+        return at_unit_norm(orthonormal_rows(attention.W_O))
 
     def later(attention: FoldedAttention) -> RowScores:
         rows = orthonormal_rows(attention.W_O if kind == "O" else attention.unshared(kind).mT)
         ranks.append(per_query_head(rows.square().sum((1, 2)).round(), config))
         return lambda x: per_query_head(read_heads(x, rows.mT).square_().sum(2), config).T
 
-    values = between_layers(model, "Subspace overlaps", written, later)
+    values = between_layers(model, "Subspace overlaps", kind, written, later)
     n_dimensions = config.d_model - (config.norm == "layer")  # centring takes one
     baseline = torch.stack(ranks) / n_dimensions if ranks else model.zeros(0, config.n_heads)
     return SubspaceOverlaps(kind=kind, values=values, baseline=baseline)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qkov.circuits.frequencies import FrequencySource, token_frequencies
 from qkov.errors import check_at_least, check_choice, check_fits
+from qkov.linalg.lowrank import LowRank
 from qkov.linalg.scores import centre
 from qkov.model.embedding import EmbeddingKind
 from qkov.model.head import HeadLike
@@ -37,6 +38,7 @@ class TokenTable(Result):
     row_tokens: list[Token]
     tokens: list[list[Token]]
     assumptions: list[str]
+    embedding: str
     offset: Offset | None = None
 
     def table(self) -> Table:
@@ -55,7 +57,7 @@ class TokenTable(Result):
         return [self.table().top(n_rows * self.ids.shape[1])]
 
     def notes(self) -> list[str]:
-        return [*self.assumptions, *offset_notes(self.offset)]
+        return [*self.assumptions, *embedding_notes(self.embedding), *offset_notes(self.offset)]
 
 
 @analysis
@@ -79,7 +81,6 @@ def bigrams(
     embedded = vectors(ids)[None]
     logits = centre(forward.unembed(forward.resume(embedded, model.config.n_layers))[0])
     notes = ["Logits of the direct path alone, with the final norm and its bias, centred."]
-    notes += embedding_notes(vectors.kind)
     if model.weights.stored.is_tied and vectors.kind == "raw":
         notes.append(
             "This model ties its embedding to its unembedding, so the direct path mostly returns "
@@ -92,7 +93,15 @@ def bigrams(
         )
     notes.append(frequencies.describe(len(columns)))
     return _largest(
-        model, ids, columns, logits, k, "Direct path", ("token", "next", "logit"), notes
+        model,
+        ids,
+        columns,
+        logits,
+        k,
+        "Direct path",
+        ("token", "next", "logit"),
+        notes,
+        vectors.kind,
     )
 
 
@@ -109,36 +118,34 @@ def circuit_rows(
     corpus: FrequencySource = None,
     embedding: EmbeddingKind = "auto",
 ) -> TokenTable:
-    """The top k of `head.full_ov()` or `head.full_qk(offset)`, for each token of `text`."""
+    """The top k of `head.full_ov()` or `head.full_qk(offset)`, for each token of `text`.
+
+    Every token is a column. With no text, the rows are common words, by `corpus` if it is given.
+    """
     check_choice("The circuit", kind, ("OV", "QK"))
     of, ids = model.head(head), _row_ids(model, text, corpus)
+    vectors = of.token_vectors(embedding)
     if kind == "OV":
-        circuit, names, formula = (
-            of.full_ov(embedding=embedding),
-            ("source", "out", "value"),
-            "W_E W_OV W_U",
-        )
+        names, formula = ("source", "out", "value"), "W_E W_OV W_U"
+        circuit = LowRank(vectors(ids) @ of.W_V, model.unembedding().read(of.W_O))
     else:
-        circuit, names, formula = (
-            of.full_qk(offset, embedding=embedding),
-            ("query", "key", "value"),
-            "W_E W_QK W_Eᵀ",
-        )
+        names, formula = ("query", "key", "value"), "W_E W_QK W_Eᵀ"
+        circuit = of.full_qk(offset, embedding=embedding)[ids]
     is_normalised = kind == "QK" and model.config.qk_norm != "none"
     notes = [
         f"Entries of {formula}: no biases, no score scale"
         + (", embeddings not normalised.", ".")[is_normalised],
-        *embedding_notes(of.token_vectors(embedding).kind),
     ]
     return _largest(
         model,
         ids,
         model.vocabulary.named.nonzero()[:, 0],
-        circuit[ids].dense(),
+        circuit.dense(),
         k,
         f"Full {kind} circuit of {of}",
         names,
         notes + model.key_notes(of.layer) * (kind == "QK"),
+        vectors.kind,
         largest=largest,
         offset=model.rotary_offset(offset, of.layer) if kind == "QK" else None,
     )
@@ -163,6 +170,7 @@ def _largest(
     title: str,
     names: tuple[str, str, str],
     notes: list[str],
+    embedding: str,
     largest: bool = True,
     offset: Offset | None = None,
 ) -> TokenTable:
@@ -178,5 +186,6 @@ def _largest(
         row_tokens=model.vocabulary.tokens(row_ids),
         tokens=[model.vocabulary.tokens(row) for row in ids],
         assumptions=notes,
+        embedding=embedding,
         offset=offset,
     )

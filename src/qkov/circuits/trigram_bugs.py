@@ -32,6 +32,8 @@ class SkipTrigramBugs(Result):
     window: int
     rows: list[tuple[Any, ...]]
     trigrams: SkipTrigrams
+    offset: Offset | None
+    embedding: str
 
     def table(self) -> Table:
         return Table.of_rows(f"Skip-trigram bugs of {self.head}", _COLUMNS, self.rows)
@@ -86,7 +88,14 @@ def skip_trigram_bugs(
     )
     counts = _count(model, trigrams, corpus, window)
     rows = sorted(_bugs(trigrams, counts, min_count), key=lambda row: (row[5] is None, -row[3]))
-    return SkipTrigramBugs(head=trigrams.head, window=window, rows=rows, trigrams=trigrams)
+    return SkipTrigramBugs(
+        head=trigrams.head,
+        window=window,
+        rows=rows,
+        trigrams=trigrams,
+        offset=trigrams.offset,
+        embedding=trigrams.embedding,
+    )
 
 
 def _count(

@@ -12,6 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+import qkov.cli.report
 import qkov.cli.weights
 
 # isort: split

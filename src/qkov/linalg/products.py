@@ -23,9 +23,10 @@ _FUSED = {
     "silu": ("swish", ""),
 }
 
-# torch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD processors.
-_HAS_ONEDNN = (
-    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# torch sends float32 products to MKL, which does not use AVX-512 on AMD processors, and so runs at
+# half of oneDNN's rate. With AVX2 alone, MKL is the quicker.
+_PREFERS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
@@ -61,7 +62,7 @@ def linear_by_blocks(
 ) -> Iterator[Float[Tensor, "_block out"]]:
     """x @ weight, `n_rows` rows at a time. oneDNN repacks the weight once, and not for each."""
     is_half = (
-        _HAS_ONEDNN and x.dtype == torch.bfloat16 and x.is_cpu and is_fast_at_bfloat16(x.device)
+        _PREFERS_ONEDNN and x.dtype == torch.bfloat16 and x.is_cpu and is_fast_at_bfloat16(x.device)
     )
     if len(x) <= n_rows or not (is_half or _suits_onednn(x, weight, None)):
         yield from (linear(rows, weight) for rows in x.split(n_rows))
@@ -102,7 +103,7 @@ def is_fast_at_bfloat16(device: torch.device) -> bool:
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     operands = [x, weight] if bias is None else [x, weight, bias]
     return (
-        _HAS_ONEDNN
+        _PREFERS_ONEDNN
         and x.ndim >= 2
         and x.numel() * weight.shape[1] >= _MIN_MULTIPLIES
         and all(t.is_cpu and t.dtype == torch.float32 for t in operands)

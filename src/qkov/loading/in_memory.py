@@ -8,6 +8,8 @@ from torch import Tensor
 from qkov.errors import InputError, LoadError
 from qkov.loading.settings import Settings
 
+_N_WATCHED = 8
+
 
 def contents(source: Any, revision: str | None) -> tuple[Settings, dict[str, Tensor]]:
     config: Any = getattr(source, "cfg", None) or getattr(source, "config", None)
@@ -26,12 +28,19 @@ def contents(source: Any, revision: str | None) -> tuple[Settings, dict[str, Ten
 def watch(state: dict[str, Tensor]) -> Callable[[], None]:
     """The tensors are shared with their owner, whose next training step would change them."""
     tracked = [tensor for tensor in state.values() if not tensor.is_inference()]
-    versions = [tensor._version for tensor in tracked]
+    # A step through `.data` leaves the versions as they were, so a few weights are read too.
+    corners = [tensor[(0,) * tensor.ndim] for tensor in state.values() if tensor.numel()]
+    corners = corners[:: 1 + len(corners) // _N_WATCHED]
+
+    def marks() -> object:
+        return [tensor._version for tensor in tracked], [str(corner.item()) for corner in corners]
+
+    at_load = marks()
 
     def check() -> None:
-        if versions != [tensor._version for tensor in tracked]:
+        if marks() != at_load:
             raise InputError(
-                "The transformers model has changed since qkov.load, which shares its weights. "
+                "The model in memory has changed since qkov.load, which shares its weights. "
                 "Load it again, or load a copy.deepcopy of it to keep a snapshot."
             )
 

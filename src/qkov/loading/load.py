@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qkov.devices import usable_device
 from qkov.errors import InputError, LoadError, UnsupportedError
 from qkov.loading import checkpoint, in_memory
 from qkov.loading.families import (
@@ -154,13 +155,3 @@ def _working_dtype(dtype: str | torch.dtype) -> torch.dtype:
         f"dtype must be float32 or float64, got {dtype}. "
         "Half-precision checkpoints need no option: each layer is widened as it is read."
     )
-
-
-def usable_device(device: str | torch.device) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"Cannot use the device {device!r}: {reason:.120}") from error

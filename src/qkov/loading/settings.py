@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from qkov.errors import LoadError, UnsupportedError
 
 T = TypeVar("T", bool, int, float, str)
@@ -97,6 +99,7 @@ class Settings:
 
 
 def _checked(key: str, value: Any, kind: type[T]) -> T:
+    value = value.item() if isinstance(value, np.generic) else value  # as TransformerLens has
     if kind is float and type(value) is int:
         value = float(value)
     if type(value) is not kind:

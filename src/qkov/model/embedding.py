@@ -38,6 +38,9 @@ class TokenVectors:
         return cls(Forward(config, weights), "effective" if is_effective else "raw")
 
     def __call__(self, ids: Int[Tensor, " token"] | slice) -> Float[Tensor, "token d_model"]:
+        is_most = isinstance(ids, Tensor) and 2 * len(ids) > self.forward.config.d_vocab
+        if self.kind == "effective" and is_most:  # the blocks are kept for the next call
+            return torch.cat([x for _, x in self.blocks()])[ids]
         x = self.forward.embed_tokens(ids)
         if self.kind == "raw":
             return x

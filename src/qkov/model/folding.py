@@ -65,7 +65,7 @@ class FoldedAttention:
 
     def __init__(self, weights: Weights, config: Config, layer: int) -> None:
         self.raw = weights.attention(layer)
-        self._config, self.layer = config, layer
+        self.config, self.layer = config, layer
 
     @cached_property
     def W_Q(self) -> Float[Tensor, "head d_model d_head"]:
@@ -73,15 +73,15 @@ class FoldedAttention:
 
     @cached_property
     def W_K(self) -> Float[Tensor, "head d_model d_head"]:
-        return per_query_head(self.unshared("K"), self._config)
+        return per_query_head(self.unshared("K"), self.config)
 
     @cached_property
     def W_V(self) -> Float[Tensor, "head d_model d_head"]:
-        return per_query_head(self.unshared("V"), self._config)
+        return per_query_head(self.unshared("V"), self.config)
 
     @cached_property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        return fold_writer(self.raw.W_O, self._config, self.raw)
+        return fold_writer(self.raw.W_O, self.config, self.raw)
 
     @cached_property
     def b_Q(self) -> Float[Tensor, "head d_head"]:
@@ -98,36 +98,36 @@ class FoldedAttention:
     @property
     def b_O(self) -> Float[Tensor, " d_model"]:
         b_O = torch.zeros_like(self.raw.W_O[0, 0]) if self.raw.b_O is None else self.raw.b_O
-        return fold_writer(b_O, self._config, self.raw)
+        return fold_writer(b_O, self.config, self.raw)
 
     def unshared(self, side: Side) -> Float[Tensor, "stored_head d_model d_head"]:
         """W_Q, or W_K or W_V with each key-value head only once."""
         weight, _, gain = self.raw.side(side)
-        weight = fold_reader(weight, self.raw, self._config)
+        weight = fold_reader(weight, self.raw, self.config)
         return weight if gain is None else weight * gain[:, None]
 
     def turned(
         self, queries: Float[Tensor, "*batch d_head"], offset: Offset
     ) -> Float[Tensor, "*batch d_head"]:
         """queries R(offset), for a query `offset` positions after its key."""
-        rotary = self._config.scoring[self.layer].rotary
-        return rotary.across(queries, visible(offset, self._config, self.layer))
+        rotary = self.config.scoring[self.layer].rotary
+        return rotary.across(queries, visible(offset, self.config, self.layer))
 
     def own_scales(
         self, side: Side, x: Float[Tensor, "token d_model"]
     ) -> Float[Tensor, "head token 1"]:
         """What a QK-norm divides each normalised embedding's query or key by."""
-        if self._config.qk_norm == "none":
-            return x.new_ones(self._config.n_heads, len(x), 1)
+        if self.config.qk_norm == "none":
+            return x.new_ones(self.config.n_heads, len(x), 1)
         weight, bias, _ = self.raw.side(side)
-        folded = fold_reader(weight, self.raw, self._config), fold_bias(weight, bias, self.raw)
-        scales = [qk_scale(read_heads(x[at], *folded), self._config) for at in token_blocks(len(x))]
-        return per_query_head(torch.cat(scales, dim=1), self._config)
+        folded = fold_reader(weight, self.raw, self.config), fold_bias(weight, bias, self.raw)
+        scales = [qk_scale(read_heads(x[at], *folded), self.config) for at in token_blocks(len(x))]
+        return per_query_head(torch.cat(scales, dim=1), self.config)
 
     def _bias(self, side: Side) -> Tensor:
         weight, bias, gain = self.raw.side(side)
         bias = fold_bias(weight, bias, self.raw)
-        return per_query_head(bias if gain is None else bias * gain, self._config)
+        return per_query_head(bias if gain is None else bias * gain, self.config)
 
 
 class FoldedUnembedding:

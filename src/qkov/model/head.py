@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -76,17 +75,25 @@ class Head:
 
         Under a QK-norm, each embedding is normalised and each token divided by its own scale.
         """
-        vectors = self.token_vectors(embedding)
-        qk = self.qk(offset)
-        return LowRank(
-            self._compared("Q", qk.left, vectors), self._compared("K", qk.right.T, vectors).T
-        )
+        qk, folded, queries, keys = self.qk(offset), self._folded(), [], []
+        for _, x in self.token_vectors(embedding).blocks():
+            queries.append(self._compared(folded, "Q", qk.left, x))
+            keys.append(self._compared(folded, "K", qk.right.T, x))
+        return LowRank(torch.cat(queries), torch.cat(keys).T)
 
     def full_ov(self, *, embedding: EmbeddingKind = "raw") -> LowRank:
         """W_E W_OV W_U, [source token, output token]."""
         return self.between_tokens(self.ov(), embedding)
 
     # The rest serves the analyses.
+
+    def later_layers(self) -> range:
+        """Those that can read this head. There must be one."""
+        if not (layers := range(self.layer + 1, self.config.n_layers)):
+            raise InputError(
+                f"{self} is in the last layer, so no head reads it. Pick an earlier one."
+            )
+        return layers
 
     def token_vectors(self, embedding: EmbeddingKind) -> TokenVectors:
         return TokenVectors.of(self.config, self.weights, embedding, self.layer)
@@ -97,13 +104,16 @@ class Head:
         return LowRank(self.token_vectors(embedding).times(ov.left), unembedding.read(ov.right))
 
     def _compared(
-        self, side: Side, weight: Float[Tensor, "d_model d_head"], vectors: TokenVectors
-    ) -> Float[Tensor, "vocab d_head"]:
+        self,
+        folded: FoldedAttention,
+        side: Side,
+        weight: Float[Tensor, "d_model d_head"],
+        x: Float[Tensor, "token d_model"],
+    ) -> Float[Tensor, "token d_head"]:
         if self.config.qk_norm == "none":
-            return vectors.times(weight)
-        scales = partial(self._folded().own_scales, side)
-        blocks = (normalised(x, self.config) for _, x in vectors.blocks())
-        return torch.cat([linear(x, weight) / scales(x)[self.index] for x in blocks])
+            return linear(x, weight)
+        x = normalised(x, self.config)
+        return linear(x, weight) / folded.own_scales(side, x)[self.index]
 
     def _folded(self) -> FoldedAttention:
         return FoldedAttention(self.weights, self.config, self.layer)

@@ -22,12 +22,12 @@ def token_losses(
     W_U, b_U, cap = weights.W_U, weights.b_U, forward.config.logit_cap
     b_U = W_U.new_zeros(W_U.shape[1]) if b_U is None else b_U
     blocks = list(zip(W_U.split(_VOCAB_BLOCK, dim=1), b_U.split(_VOCAB_BLOCK), strict=True))
-    log_totals = [
-        torch.stack([soft_cap(linear(rows, W, b), cap).logsumexp(1) for W, b in blocks]).logsumexp(
-            0
-        )
-        for rows in final.flatten(0, -2).split(_TOKEN_BLOCK)
-    ]
+
+    def log_total(rows: Tensor) -> Tensor:
+        by_block = [soft_cap(linear(rows, W, b), cap).logsumexp(1) for W, b in blocks]
+        return torch.stack(by_block).logsumexp(0)
+
+    log_totals = [log_total(rows) for rows in final.flatten(0, -2).split(_TOKEN_BLOCK)]
     target_logits = soft_cap((final * W_U.T[targets]).sum(-1) + b_U[targets], cap)
     return torch.cat(log_totals).view(final.shape[:-1]) - target_logits
 

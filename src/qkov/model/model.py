@@ -175,16 +175,20 @@ class Model:
     def batch(self, text: Text, *, bos: bool = True) -> Batch:
         return self._pad(list(whole_rows(text, self.vocabulary, self.config.n_ctx, bos)))
 
-    def batches(self, text: Texts, *, bos: bool = True, split: bool = False) -> Iterator[Batch]:
+    def batches(
+        self, text: Texts, *, bos: bool = True, split: bool = False, window: int | None = None
+    ) -> Iterator[Batch]:
         """Any amount of text, about a thousand tokens at a time.
 
         Files are cut into windows. Other text that overflows is an error, unless `split`.
+        `window` makes both windows and batches shorter.
         """
         if split or names_files(text):
-            rows = window_rows(text, self.vocabulary, self.window, bos)
+            rows = window_rows(text, self.vocabulary, window or self.window, bos)
         else:
             rows = whole_rows(text, self.vocabulary, self.config.n_ctx, bos)
-        return map(self._pad, grouped(rows, BATCH_TOKENS, self.config.longest_short_text))
+        n_tokens = min(BATCH_TOKENS, window or BATCH_TOKENS)
+        return map(self._pad, grouped(rows, n_tokens, self.config.longest_short_text))
 
     def one_text(self, text: Text, *, bos: bool = True) -> Int[Tensor, " pos"]:
         ids = self.tokenize(text, bos=bos)

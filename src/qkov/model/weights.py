@@ -18,7 +18,6 @@ from qkov.model.layout import MLP, Attention, Reader, Stored, Unembedding, tenso
 _RESIDENT_BYTES = 8 * 2**30
 _TOKEN_BLOCK = 2048
 
-
 Part = TypeVar("Part", bound=Reader)
 T = TypeVar("T")
 
@@ -77,11 +76,14 @@ class Weights:
         """Something costly that the weights determine, kept as long as the weights are."""
         if self._check:
             self._check()
-        made: T | None = self._kept.get(key)
-        if made is None:
-            made = make()
-            if self._keeps or (is_small and self._is_fixed):
-                self._kept[key] = made
+        if not (self._keeps or (is_small and self._is_fixed)):
+            return make()
+        if key not in self._kept:
+            # It outlasts the call, so the caller's modes must leave no mark on it.
+            full_precision = torch.autocast(self.device.type, enabled=False)
+            with torch.inference_mode(False), torch.no_grad(), full_precision:
+                self._kept[key] = make()
+        made: T = self._kept[key]
         return made
 
     def _ready(self, part: Part) -> Part:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
+from qkov.devices import usable_device
 from qkov.files import expanded, write_whole
-from qkov.loading.load import load, usable_device
+from qkov.loading.load import load
 from qkov.paper import follow_up, one_layer, two_layers, zero_layers
 from qkov.paper.claim import Reproduction, Section, verdicts
 from qkov.processes import sharded

@@ -99,6 +99,7 @@ def _head_pages(survey: Survey, heads: HeadSurvey, tokens: _TokenList) -> Data:
         at, n = (head.layer, head.index), len(svd.left)
         pages[str(head)] = {
             "roles": [(name, evidence.parts) for name, evidence in roles(head, heads)],
+            "notes": {"trigrams": " ".join(table.notes()), "directions": " ".join(svd.notes())},
             "spectrum": figures.polar_points(heads.copying.eigenvalues[at]),
             "offsets": rounded(heads.induction.preferences.values[at]),
             "writers": neighbours(scores[:, :, *at]),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from qkov.circuits.frequencies import FrequencySource
@@ -16,6 +16,7 @@ from qkov.report.findings import findings
 from qkov.report.survey import ROLE_THRESHOLD, Survey, ranked, survey
 from qkov.text.batch import Text
 from qkov.views.page import View, render
+from qkov.views.widgets import Data
 
 _LEAST_BYTES = 5_000_000  # Plotly's share of the page
 _WITHOUT_PLOTS = {"findings", "composition", "texts", "direct"}
@@ -61,7 +62,7 @@ class Explorer:
         return render(
             "report/templates/report.html",
             f"The circuits of {model.name}",
-            self._data | {"initial": initial},
+            self._data_for(shown) | {"initial": initial},
             self._figures if shown.keys() - _WITHOUT_PLOTS else None,
             survey=self._survey,
             sections=shown,
@@ -70,6 +71,15 @@ class Explorer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.view().save(path)
+
+    def _data_for(self, shown: Container[str]) -> Data:
+        """Without the bulky parts of other sections, which would swell a notebook."""
+        data = dict(self._data)
+        if "texts" not in shown:
+            del data["texts"]
+        if "head" not in shown:
+            data["heads"] = {head: {"roles": page["roles"]} for head, page in data["heads"].items()}
+        return data
 
     def __repr__(self) -> str:
         return "\n".join(self.findings)

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.edges import KeyCutter
+from qkov.activations.frozen import check_patterns_fit
 from qkov.activations.probes import Probes, probe_heads
 from qkov.activations.term_importance import TermImportance, term_importance
 from qkov.circuits.composition import KINDS, CompositionScores, composition_scores
@@ -77,6 +78,8 @@ def survey(
     model: Model, texts: Iterable[Text], corpus: FrequencySource, vocab_limit: int | None, seed: int
 ) -> Survey:
     rows = [model.one_text(text) for text in texts]  # first, so that a bad one costs no wait
+    for ids in rows:
+        check_patterns_fit(model, ids.shape)
     frequencies = token_frequencies(model, corpus)
     limit = _affordable_vocabulary(model) if vocab_limit is None else vocab_limit
     sample, about_sample = sample_text(model, seed)

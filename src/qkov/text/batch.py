@@ -80,9 +80,13 @@ def window_rows(text: Texts, vocabulary: Vocabulary, window: int, bos: bool) -> 
 
 def token_ids(text: Text, vocabulary: Vocabulary) -> Int[Tensor, " token"]:
     """All the tokens in one row, to be looked up one by one: no start token, and no limit."""
-    if isinstance(text, str) and (token_id := vocabulary.lookup(text)) is not None:
-        return torch.tensor([token_id])
-    return torch.cat([_row(item, vocabulary, bos=False) for item in _items(text)])
+
+    def ids(item: Any) -> Tensor:
+        if isinstance(item, str) and (token_id := vocabulary.lookup(item)) is not None:
+            return torch.tensor([token_id])
+        return _row(item, vocabulary, bos=False)
+
+    return torch.cat([ids(item) for item in _items(text)])
 
 
 def grouped(rows: Iterable[Tensor], n_tokens: int, boundary: int) -> Iterator[list[Tensor]]:

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from qkov.activations.probes import probe_heads
-from qkov.circuits.induction import qk_traces
+from qkov.circuits.qk_traces import qk_traces
 from qkov.errors import InputError, check_choice
 from qkov.linalg.sampling import seeded
 from qkov.linalg.scores import centre

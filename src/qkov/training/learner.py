@@ -13,6 +13,7 @@ from qkov.linalg.sampling import seeded
 from qkov.model.model import Model
 from qkov.model.rotary import geometric_frequencies
 from qkov.processes import is_mine, n_processes, summed
+from qkov.training.muon import Muon
 from qkov.training.recipe import Recipe
 
 _MUON_RATE = 0.02
@@ -43,11 +44,12 @@ class Learner:
         self._optimisers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(adam, betas=(0.9, 0.99), fused=True)
         ]
-        if matrices := [p for name, p in self.parameters.items() if name not in _ADAM_RATES]:
-            self._optimisers.append(torch.optim.Muon(matrices, _MUON_RATE))
-        self._rates = [group["lr"] for group in self._groups()]
         wants_half = recipe.precision == "auto" and is_fast_at_bfloat16(device)
         self._is_half = wants_half or recipe.precision == "bfloat16"
+        if matrices := [p for name, p in self.parameters.items() if name not in _ADAM_RATES]:
+            dtype = torch.bfloat16 if self._is_half else torch.float32
+            self._optimisers.append(Muon(matrices, _MUON_RATE, dtype))
+        self._rates = [group["lr"] for group in self._groups()]
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters as `Model.from_weights` takes them."""

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
+from qkov.devices import usable_device
 from qkov.errors import InputError, check_choice
 from qkov.files import check_room, expanded
 from qkov.loading import checkpoint
-from qkov.loading.load import load, usable_device
+from qkov.loading.load import load
 from qkov.model.model import Model
 from qkov.processes import check_agreed, is_first, sharded, wait_for_all
 from qkov.progress import report_status, track

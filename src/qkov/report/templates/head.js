@@ -59,5 +59,6 @@ function mountHead() {
     showNeighbours("head-readers", page().readers, "No later head, above chance");
     showTrigrams();
     showDirections();
+    for (const note of all("[data-notes]")) note.textContent = page().notes[note.dataset.notes];
   });
 }

@@ -45,7 +45,7 @@ function drawPlot(plot) {
   const isNew = !seen.has(plot);
   seen.add(plot);
   Plotly.react(plot, { ...themed(plot.dataset.figure), config: PLOT_OPTIONS });
-  if (!isNew || !byId("head")) return;
+  if (!isNew || !byId("head-picker")) return;
   plot.on("plotly_click", ({ points: [point] }) => {
     const head = point.data.type === "heatmap" ? `${point.y}.${point.x}` : point.customdata;
     if (head) openHead(head);
