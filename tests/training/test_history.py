@@ -4,6 +4,7 @@ import torch
 from dense import Dense, assert_close
 
 import qkov
+from qkov.circuits.mean_field import sample_tokens
 from qkov.circuits.qk_traces import qk_traces
 
 WINDOWS = samples.ids(4, 40)
@@ -37,7 +38,11 @@ def test_qk_traces_match_dense(kind):
     model = samples.model_of(kind)
     dense, previous = Dense(model), qkov.probe_heads(model).previous_token
     moved = sum(previous[at] * dense.W_E @ dense.ov(*at) for at in dense.heads if at[0] < 2)
-    expected = (dense.W_E @ dense.qk(2, 1) @ moved.T).trace() * model.head("2.1").scale
+    offsets = range(1, min(51, model.config.reach(2)))
+    expected = (dense.W_E @ dense.qk(2, 1, offsets) @ moved.T).trace() * model.head("2.1").scale
+    for side in "QK":
+        scales = dense.own_scale(side, dense.W_E[sample_tokens(model, 256, 0)], 2, 1)
+        expected /= torch.as_tensor(scales).double().mean()
     assert_close(qk_traces(model, previous)[2, 1], expected)
 
 
