@@ -31,6 +31,7 @@ def lines(
             name=for_plotly(name),
             mode="lines",
             line_color=_COLOURS[i % len(_COLOURS)],
+            line_dash="solid" if i < len(_COLOURS) else "dot",
             error_y={"array": list(errors[name]), "thickness": 1, "width": 0} if errors else None,
         )
         for i, (name, y) in enumerate(series.items())
@@ -41,7 +42,7 @@ def lines(
         xaxis={"title": axes[0], "type": "log" if log_x else "linear"},
         yaxis={"title": axes[1]},
         showlegend=len(traces) > 1,
-        legend={"orientation": "h", "y": -0.25},
+        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
     )
     if band:
         figure.add_vrect(*band, fillcolor=GREY, opacity=0.15, line_width=0)

@@ -180,6 +180,7 @@ def composition_graph(
         mode="markers+text",
         text=[names[node] if edges else "" for node, edges in hovers.items()],
         textposition="top center",
+        cliponaxis=False,
         textfont={"size": 11},
         marker={
             "color": ["#1d2330" if edges else "#d4d7dc" for edges in hovers.values()],
