@@ -19,8 +19,9 @@ def draw(*shape, seed=0):
 @pytest.fixture(params=[False, True], ids=["default", "onednn"])
 def back_end(request, monkeypatch):
     """Both routes, whichever this processor prefers."""
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    monkeypatch.setattr("qkov.linalg.products._PREFERS_ONEDNN", request.param and is_x86)
+    monkeypatch.setattr("qkov.linalg.products._PREFERS_ONEDNN", request.param)
+    if not request.param:
+        monkeypatch.setattr("qkov.linalg.products._HAS_ONEDNN", False)
 
 
 def pair(batch, rows, inner, columns, seed=0):

@@ -23,13 +23,14 @@ _FUSED = {
     "silu": ("swish", ""),
 }
 
-# torch sends float32 products to MKL, which does not use AVX-512 on AMD processors, and so runs at
-# half of oneDNN's rate. With AVX2 alone, MKL is the quicker.
-_PREFERS_ONEDNN = (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HAS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+# torch sends float32 products to MKL, which does not use AVX-512 on AMD processors, and so runs at
+# half of oneDNN's rate. With AVX2 alone, MKL is the quicker unless a packed weight is used again.
+_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN compiles a kernel for each new shape, which a small product does not repay.
 _MIN_MULTIPLIES = 2**22
 _NARROWEST_BAND = 192
@@ -46,7 +47,7 @@ def linear(
     activation: str | None = None,
 ) -> Float[Tensor, "*batch out"]:
     """x @ weight + bias, then any activation."""
-    if not _suits_onednn(x, weight, bias):
+    if not (_PREFERS_ONEDNN and _suits_onednn(x, weight, bias)):
         y = functional.linear(x, weight.T, bias)
         return y if activation is None else ACTIVATIONS[activation](y)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
@@ -62,7 +63,7 @@ def linear_by_blocks(
 ) -> Iterator[Float[Tensor, "_block out"]]:
     """x @ weight, `n_rows` rows at a time. oneDNN repacks the weight once, and not for each."""
     is_half = (
-        _PREFERS_ONEDNN and x.dtype == torch.bfloat16 and x.is_cpu and is_fast_at_bfloat16(x.device)
+        _HAS_ONEDNN and x.dtype == torch.bfloat16 and x.is_cpu and is_fast_at_bfloat16(x.device)
     )
     if len(x) <= n_rows or not (is_half or _suits_onednn(x, weight, None)):
         yield from (linear(rows, weight) for rows in x.split(n_rows))
@@ -103,7 +104,7 @@ def is_fast_at_bfloat16(device: torch.device) -> bool:
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     operands = [x, weight] if bias is None else [x, weight, bias]
     return (
-        _PREFERS_ONEDNN
+        _HAS_ONEDNN
         and x.ndim >= 2
         and x.numel() * weight.shape[1] >= _MIN_MULTIPLIES
         and all(t.is_cpu and t.dtype == torch.float32 for t in operands)
