@@ -122,7 +122,7 @@ def test_edge_cuts_match_dense(model, kind):
 
 def test_rerunning_one_layer_gives_the_same_prefix_matching(model):
     cuts = qkov.cut_edges(model, ("0.1", "2.0", "K"))
-    quick = KeyCutter(model, cuts.repeats, 3)(model.head("0.1"), model.head("2.0"))
+    quick = KeyCutter(model, cuts.seed)(model.head("0.1"), model.head("2.0"))
     before, after = cuts.prefix_matching["2.0"]
     assert_close([quick, before], [after, qkov.probe_heads(model).prefix_matching[2, 0]])
     assert abs(after - before) > 1e-6 or model.config.reach(2) < cuts.repeats.period

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from qkov import LowRank, QkovError, TooLargeError
 from qkov.linalg.products import ACTIVATIONS, gram, linear
-from qkov.linalg.topk import row_ceilings
+from qkov.linalg.topk import row_ceilings, row_maxima
 
 sizes = st.integers(1, 7)
 batches = st.sampled_from([(), (2,), (2, 3)])
@@ -160,6 +160,12 @@ def test_screening_in_half_precision_never_changes_the_answer(shift, back_end, m
     largest_possible = left.norm(dim=1) * right.norm(dim=0).max()
     assert slack.min() > 0
     assert (slack / largest_possible).max() < 2**-5  # three roundings to 8 bits, either way
+
+
+@pytest.mark.parametrize("n_rows", [0, 1, 2500])
+def test_row_maxima_over_several_tiles(n_rows, back_end):
+    left, right = draw(n_rows, 8).abs(), -draw(8, 5000, seed=1).abs()
+    assert_close(row_maxima(left.float(), right.float()), (left @ right).amax(1), 1e-4)
 
 
 def test_a_gram_matrix_in_bands_and_blocks():

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from qkov.activations.cuts import Cut, hooks_for
+from qkov.activations.probes import probe_on
 from qkov.activations.repeats import Repeats, repeated_tokens
 from qkov.activations.totals import mean_over_tokens
 from qkov.circuits.composition import KINDS
@@ -90,23 +91,22 @@ def cut_edges(
 
 
 class KeyCutter:
-    """Prefix matching with one K edge cut, for many edges: only the reader's layer is rerun."""
+    """Prefix matching with one K edge cut, for many edges. It reuses the pass of its `probes`."""
 
-    def __init__(self, model: Model, repeats: Repeats, n_layers: int) -> None:
-        self._model, self._repeats = model, repeats
-        hooks = Hooks()
+    def __init__(self, model: Model, seed: int) -> None:
+        self._model, hooks = model, Hooks()
         self._resid = hooks.record("resid", model.layers)
         self._writing = {site: hooks.record(site, model.layers) for site in ("z", "attn_out_scale")}
-        forward = model.forward(hooks)
-        forward.layers(forward.embed(repeats.ids), 0, n_layers)
+        self.probes = probe_on(model, repeated_tokens(model, seed=seed), seed, hooks)
 
     def __call__(self, writer: Head, reader: Head) -> float:
         hooks = hooks_for(self._model, [Cut("K", [writer], [reader])])
         patterns = hooks.record("pattern", [reader.layer])
         for site, recorded in self._writing.items():
             hooks(site, writer.layer, recorded[writer.layer])
-        self._model.forward(hooks).attention(self._resid[reader.layer], reader.layer)
-        return _score(self._repeats, patterns[reader.layer], reader)
+        forward = self._model.forward(hooks)
+        forward.attend(*forward.project(self._resid[reader.layer], reader.layer), reader.layer)
+        return _score(self.probes.repeats, patterns[reader.layer], reader)
 
 
 def _prefix_matching(

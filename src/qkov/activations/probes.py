@@ -91,17 +91,25 @@ def probe_heads(
         model, period=period, n_repeats=n_repeats, n_samples=n_samples, seed=seed
     )
     on_text = None if text is None else _previous_token_on(model, text, bos)
+    probes = probe_on(model, repeats, seed, Hooks())
+    return probes if on_text is None else replace(probes, previous_token=on_text, used_text=True)
+
+
+def probe_on(model: Model, repeats: Repeats, seed: int, hooks: Hooks) -> Probes:
+    """The caller's hooks see the same pass."""
     prefix, previous, duplicate, copying = model.zeros(4, len(model.layers), model.config.n_heads)
     tokens = repeats.ids[:, 1 : repeats.period + 1]
     W_U = model.unembedding().columns(tokens.flatten())
 
-    hooks = Hooks()
     patterns, results = hooks.record("pattern", model.layers), hooks.record("z", model.layers)
     out_scales = hooks.record("attn_out_scale", model.layers)
     forward = model.forward(hooks)
     x = forward.embed(repeats.ids)
     for layer in track(model.layers, "Probing heads"):
-        x = forward.layer(x, layer) if layer < model.layers[-1] else forward.attention(x, layer)
+        if layer < model.layers[-1]:
+            x = forward.layer(x, layer)
+        else:  # no head reads the last MLP
+            forward.attention(hooks("resid", layer, x), layer)
         pattern, z = patterns.pop(layer), results.pop(layer)
         prefix[layer] = repeats.attention_after_copies(pattern, shift=1)
         duplicate[layer] = repeats.attention_after_copies(pattern, shift=0)
@@ -111,12 +119,12 @@ def probe_heads(
         copying[layer] = _copying(pattern, z @ W_O_W_U.permute(2, 0, 1, 3).contiguous())
     return Probes(
         prefix_matching=prefix,
-        previous_token=previous if on_text is None else on_text,
+        previous_token=previous,
         duplicate_token=duplicate,
         copying=copying,
         repeats=repeats,
         seed=seed,
-        used_text=text is not None,
+        used_text=False,
     )
 
 

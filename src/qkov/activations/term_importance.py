@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from math import log
 
 import plotly.graph_objects as go
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from qkov.activations.cuts import Cut, hooks_for
 from qkov.activations.totals import mean_over_tokens
+from qkov.model.forward import Forward, Stream
 from qkov.model.hooks import Hooks, layers_of
 from qkov.model.loss import summed_loss
 from qkov.model.model import Model, analysis
@@ -21,6 +24,7 @@ from qkov.views import figures
 from qkov.views.table import Table
 
 ByLayer = dict[int, Tensor]
+_TOKENS_AT_ONCE = 1024
 
 
 @result
@@ -110,37 +114,51 @@ def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImpor
 
 
 def _summed_losses(model: Model, batch: Batch) -> Float[Tensor, " variant"]:
+    """A short text's variants share each reading of the unembedding."""
+    streams, losses = _final_streams(model, batch), []
+    while group := list(islice(streams, max(1, _TOKENS_AT_ONCE // batch.ids.numel()))):
+        losses.append(summed_loss(model.forward(), torch.stack(group), batch))
+    return torch.cat(losses)
+
+
+def _final_streams(model: Model, batch: Batch) -> Iterator[Stream]:
     """By order, with each layer alone, without each layer, then the model's own and with cuts."""
-    embedded = model.forward().embed(batch.ids)
-
-    def loss(hooks: Hooks, stream: Tensor = embedded, start: int = 0) -> Tensor:
-        forward = model.forward(hooks)
-        return summed_loss(forward, forward.resume(stream, start), batch)
-
-    def loss_writing(outputs: ByLayer) -> Tensor:
-        hooks = Hooks()
-        hooks.freeze("attn_out", outputs)
-        return loss(hooks)
-
-    real = Hooks()
+    embedded, real = model.forward().embed(batch.ids), Hooks()
     q, k, resid = (real.record(s, layers_of(s, model.config)) for s in ("q", "k", "resid"))
-    own = loss(real)
+    own = model.forward(real).resume(embedded, 0)
 
     nothing = dict.fromkeys(model.layers, torch.zeros_like(embedded))
-    by_order, outputs, order_1 = [], nothing, nothing
+    outputs = order_1 = nothing
     for order in range(len(model.layers) + 1):
         hooks = Hooks()
         hooks.freeze("q", q)  # these fix the patterns, in far less memory
         hooks.freeze("k", k)
         outputs = _swap_outputs(hooks, outputs)
         start = max(order - 1, 0)  # no path has more heads than it has passed layers
-        by_order.append(loss(hooks, resid[start], start))
+        yield model.forward(hooks).resume(resid[start], start)
         order_1 = outputs if order == 0 else order_1
 
-    alone = [loss_writing(nothing | {layer: order_1[layer]}) for layer in model.layers]
-    without = [loss_writing(order_1 | {layer: nothing[layer]}) for layer in model.layers]
-    cut = [loss(hooks_for(model, [Cut(kind, model.heads, model.heads)])) for kind in "QK"]
-    return torch.stack([*by_order, *alone, *without, own, *cut])
+    yield from _changing_each_layer(model, embedded, nothing, order_1)
+    yield from _changing_each_layer(model, embedded, order_1, nothing)
+    yield own
+    for kind in "QK":
+        cut = hooks_for(model, [Cut(kind, model.heads, model.heads)])
+        yield model.forward(cut).resume(embedded, 0)
+
+
+def _changing_each_layer(
+    model: Model, stream: Stream, usual: ByLayer, changed: ByLayer
+) -> Iterator[Stream]:
+    """Attention writes its usual outputs in all layers but one. Those before it are run once."""
+
+    def writing(outputs: ByLayer) -> Forward:
+        hooks = Hooks()
+        hooks.freeze("attn_out", outputs)
+        return model.forward(hooks)
+
+    for layer in model.layers:
+        stream = writing(usual).layer(stream, layer - 1) if layer else stream
+        yield writing(usual | {layer: changed[layer]}).resume(stream, layer)
 
 
 def _swap_outputs(hooks: Hooks, to_write: ByLayer) -> ByLayer:

@@ -7,10 +7,11 @@ from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from qkov.linalg.products import is_fast_at_bfloat16, linear_by_blocks
+from qkov.linalg.products import is_fast_at_bfloat16, linear, linear_by_blocks
 
 _CPU_BLOCK = 2**22  # entries: a block is still in the cache when it is reduced
 _GPU_BLOCK = 2**27
+_TILE_WIDTH = 1024
 _RECHECK_ROWS = 512
 _ROUNDING = 1 + 2**-8  # of a result in bfloat16
 _GROUP = 64  # neighbouring columns that share one maximum
@@ -28,7 +29,13 @@ def row_blocks(
 def row_maxima(
     left: Float[Tensor, "row inner"], right: Float[Tensor, "inner column"]
 ) -> Float[Tensor, " row"]:
-    return torch.cat([block.amax(1) for block in row_blocks(left, right)])
+    """In tall tiles, which are quicker than blocks of whole rows."""
+    n_entries = _CPU_BLOCK // 2 if left.is_cpu else _GPU_BLOCK
+    maxima, height = left.new_full([len(left)], -torch.inf), n_entries // _TILE_WIDTH
+    for rows, so_far in zip(left.split(height), maxima.split(height), strict=True):
+        for columns in right.split(n_entries // max(1, len(rows)), dim=1):
+            so_far.clamp_(min=linear(rows, columns).amax(1))
+    return maxima
 
 
 def row_ceilings(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qkov.activations.edges import KeyCutter
 from qkov.activations.frozen import check_patterns_fit
-from qkov.activations.probes import Probes, probe_heads
+from qkov.activations.probes import Probes
 from qkov.activations.term_importance import TermImportance, term_importance
 from qkov.circuits.composition import KINDS, CompositionScores, composition_scores
 from qkov.circuits.copying import CopyingScores, copying_scores
@@ -112,8 +112,9 @@ def _survey_heads(model: Model, frequencies: Frequencies, limit: int, seed: int)
         directions += list(
             directions_of_layer(model, heads, sides, "OV", _N_DIRECTIONS, _N_PER_SOURCE)
         )
-    probes, copying = probe_heads(model, seed=seed), copying_scores(model)
     composition = {str(kind): composition_scores(model, kind, offset=EARLIER) for kind in KINDS}
+    cutter = KeyCutter(model, seed)
+    probes, copying = cutter.probes, copying_scores(model)
     feeder = ranked(model, probes.previous_token[:-1])[:1]
     return HeadSurvey(
         probes=probes,
@@ -126,7 +127,7 @@ def _survey_heads(model: Model, frequencies: Frequencies, limit: int, seed: int)
         ),
         composition=composition,
         induction=induction_scores(model, seed=seed),
-        induction_heads=_induction_heads(model, probes, composition["K"]),
+        induction_heads=_induction_heads(model, cutter, composition["K"]),
         induction_test=(
             induction_test(model, feeder[0], embedding="raw", copying=copying) if feeder else None
         ),
@@ -142,15 +143,12 @@ def _affordable_vocabulary(model: Model) -> int:
 
 
 def _induction_heads(
-    model: Model, probes: Probes, keys: CompositionScores
+    model: Model, cut: KeyCutter, keys: CompositionScores
 ) -> dict[Head, Feed | None]:
-    readers = ranked(model, probes.prefix_matching, ROLE_THRESHOLD)
-    if not readers:
-        return {}
-    cut = KeyCutter(model, probes.repeats, max(reader.layer for reader in readers) + 1)
+    readers = ranked(model, cut.probes.prefix_matching, ROLE_THRESHOLD)
 
     def feed(reader: Head) -> Feed | None:
-        previous = probes.previous_token[: reader.layer]
+        previous = cut.probes.previous_token[: reader.layer]
         scores = keys.values[: reader.layer, :, reader.layer, reader.index]
         writers = ranked(model, scores.where(previous >= ROLE_THRESHOLD, -1), least=0.0)
         if not writers:
