@@ -65,15 +65,17 @@ def sweep_heads(
 def _rerun_hooks(
     base: Recording, layers: range, n_variants: int, first_position: int, frozen: tuple[str, ...]
 ) -> Hooks:
-    def copies(site: str, layer: int, positions: slice) -> Tensor:
-        return base.sites[site][layer][:, :, positions].repeat(n_variants, 1, 1, 1)
+    def shared(site: str, layer: int, positions: slice) -> Tensor:
+        return base.sites[site][layer][:, :, positions].expand(n_variants, -1, -1, -1, -1)
 
     def with_earlier(site: str) -> Hook:
-        return lambda x, layer: torch.cat([copies(site, layer, slice(first_position)), x], dim=2)
+        return lambda x, layer: torch.cat(
+            [shared(site, layer, slice(first_position)), x.unflatten(0, (n_variants, -1))], dim=3
+        ).flatten(0, 1)
 
-    hooks = Hooks()
+    hooks, later = Hooks(), slice(first_position, None)
     for site in frozen:
-        hooks.freeze(site, {i: copies(site, i, slice(first_position, None)) for i in layers})
+        hooks.freeze(site, {i: shared(site, i, later).flatten(0, 1) for i in layers})
     if first_position:
         for site in "kv":
             hooks.add(site, layers, with_earlier(site))

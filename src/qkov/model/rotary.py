@@ -66,4 +66,5 @@ class Rotary:
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     n = cos.shape[-1]
     first, second, rest = x[..., :n], x[..., n : 2 * n], x[..., 2 * n :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    turned = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
+    return torch.cat([*turned, rest], dim=-1)
