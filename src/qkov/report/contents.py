@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 import torch
 from torch import Tensor
@@ -85,7 +86,8 @@ def _head_pages(survey: Survey, heads: HeadSurvey, tokens: _TokenList) -> Data:
 
     def neighbours(edges: Tensor) -> list[Any]:
         values, places = edges.flatten().topk(min(_N_NEIGHBOURS, edges.numel()))
-        ends = torch.stack(torch.unravel_index(places, edges.shape), dim=1).tolist()
+        # torch.unravel_index would import SymPy, which takes half a second.
+        ends = np.stack(np.unravel_index(places.numpy(), edges.shape), axis=1).tolist()
         return [
             (head_name(layer, index), list(heads.composition)[kind], score)
             for (layer, index, kind), score in zip(ends, rounded(values), strict=True)
