@@ -16,7 +16,7 @@ from qkov.activations.cuts import Cut, hooks_for
 from qkov.activations.totals import mean_over_tokens
 from qkov.model.forward import Forward, Stream
 from qkov.model.hooks import Hooks, layers_of
-from qkov.model.loss import summed_loss
+from qkov.model.loss import TOKEN_BLOCK, summed_loss
 from qkov.model.model import Model, analysis
 from qkov.results import Result, result
 from qkov.text.batch import Batch, Texts
@@ -24,7 +24,6 @@ from qkov.views import figures
 from qkov.views.table import Table
 
 ByLayer = dict[int, Tensor]
-_TOKENS_AT_ONCE = 1024
 
 
 @result
@@ -116,7 +115,7 @@ def term_importance(model: Model, text: Texts, *, bos: bool = True) -> TermImpor
 def _summed_losses(model: Model, batch: Batch) -> Float[Tensor, " variant"]:
     """A short text's variants share each reading of the unembedding."""
     streams, losses = _final_streams(model, batch), []
-    while group := list(islice(streams, max(1, _TOKENS_AT_ONCE // batch.ids.numel()))):
+    while group := list(islice(streams, max(1, TOKEN_BLOCK // batch.ids.numel()))):
         losses.append(summed_loss(model.forward(), torch.stack(group), batch))
     return torch.cat(losses)
 

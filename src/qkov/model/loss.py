@@ -10,7 +10,7 @@ from qkov.linalg.scores import soft_cap
 from qkov.model.forward import Forward
 from qkov.text.batch import Batch
 
-_TOKEN_BLOCK = 1024
+TOKEN_BLOCK = 1024
 _VOCAB_BLOCK = 2048  # together, a block of logits that stays in the cache
 
 
@@ -27,7 +27,7 @@ def token_losses(
         by_block = [soft_cap(linear(rows, W, b), cap).logsumexp(1) for W, b in blocks]
         return torch.stack(by_block).logsumexp(0)
 
-    log_totals = [log_total(rows) for rows in final.flatten(0, -2).split(_TOKEN_BLOCK)]
+    log_totals = [log_total(rows) for rows in final.flatten(0, -2).split(TOKEN_BLOCK)]
     target_logits = soft_cap((final * W_U.T[targets]).sum(-1) + b_U[targets], cap)
     return torch.cat(log_totals).view(final.shape[:-1]) - target_logits
 

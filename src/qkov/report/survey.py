@@ -113,8 +113,8 @@ def _survey_heads(model: Model, frequencies: Frequencies, limit: int, seed: int)
             directions_of_layer(model, heads, sides, "OV", _N_DIRECTIONS, _N_PER_SOURCE)
         )
     composition = {str(kind): composition_scores(model, kind, offset=EARLIER) for kind in KINDS}
-    cutter = KeyCutter(model, seed)
-    probes, copying = cutter.probes, copying_scores(model)
+    probes, induction_heads = _probe_and_cut(model, composition["K"], seed)
+    copying = copying_scores(model)
     feeder = ranked(model, probes.previous_token[:-1])[:1]
     return HeadSurvey(
         probes=probes,
@@ -127,7 +127,7 @@ def _survey_heads(model: Model, frequencies: Frequencies, limit: int, seed: int)
         ),
         composition=composition,
         induction=induction_scores(model, seed=seed),
-        induction_heads=_induction_heads(model, cutter, composition["K"]),
+        induction_heads=induction_heads,
         induction_test=(
             induction_test(model, feeder[0], embedding="raw", copying=copying) if feeder else None
         ),
@@ -142,9 +142,11 @@ def _affordable_vocabulary(model: Model) -> int:
     return max(1000, round(int(n), -3))
 
 
-def _induction_heads(
-    model: Model, cut: KeyCutter, keys: CompositionScores
-) -> dict[Head, Feed | None]:
+def _probe_and_cut(
+    model: Model, keys: CompositionScores, seed: int
+) -> tuple[Probes, dict[Head, Feed | None]]:
+    """The probes, and the induction heads that they find, each with its feed."""
+    cut = KeyCutter(model, seed)
     readers = ranked(model, cut.probes.prefix_matching, ROLE_THRESHOLD)
 
     def feed(reader: Head) -> Feed | None:
@@ -162,4 +164,4 @@ def _induction_heads(
             cut(control, reader) if has_control else None,
         )
 
-    return {reader: feed(reader) for reader in track(readers, "Cutting K edges")}
+    return cut.probes, {reader: feed(reader) for reader in track(readers, "Cutting K edges")}
